@@ -1,0 +1,1 @@
+"""The commands. Heavy libraries are imported inside them, so the service runs where torch is absent."""

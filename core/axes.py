@@ -1,0 +1,102 @@
+"""An axis of a kernel's shape: which values it takes, and how they fall into buckets."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tiletune.core.errors import BadInput
+from tiletune.core.values import Scalar, spell
+
+LARGEST_SIZE = 2**40
+
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# "4.0" is how spreadsheets save 4. "4.096" and "4.000" may be thousands, so they do not match.
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(\.0{1,2})?")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A *fixed* axis must match; a `ranged` one may borrow from a neighbour.
+
+    A `bucketed` axis varies from call to call, so it is rounded up to the next of its `edges`, or to a power of two.
+    An axis with no `default` is required.
+    """
+
+    name: str
+    kind: Literal["int", "float", "bool", "text", "dtype"] = "int"
+    ranged: bool = False
+    bucketed: bool = False
+    default: Scalar = None
+    choices: tuple[Scalar, ...] = ()
+    edges: tuple[float, ...] = ()
+    maximum: float = LARGEST_SIZE
+    multiple_of: int = 1
+
+    def __post_init__(self) -> None:
+        if self.ranged and self.kind not in ("int", "float"):
+            raise BadInput(f"axis {self.name!r} is ranged, so its kind must be int or float")
+        if self.bucketed and not self.ranged:
+            raise BadInput(f"axis {self.name!r} is bucketed, so it must be ranged too")
+
+    def parse(self, raw: object) -> Any:
+        """The canonical value of `raw`, which may be typed text, JSON or a torch dtype."""
+        value = self._convert(raw)
+        if value is None or not self._accepts(value):
+            raise BadInput(f"axis {self.name!r} must be {self.expectation()}, not {str(raw)[:60]!r}")
+        return value
+
+    def bucket(self, value: Any) -> Any:
+        if not self.bucketed:
+            return value
+        for edge in self.edges:
+            if value <= edge:
+                return edge
+        if self.kind == "int":
+            return 1 << (value - 1).bit_length()
+        return 2.0 ** math.ceil(math.log2(value))
+
+    def expectation(self) -> str:
+        if self.choices:
+            return "one of " + ", ".join(spell(choice) for choice in self.choices)
+        if self.kind == "int":
+            noun = "a whole number" if self.multiple_of == 1 else f"a multiple of {self.multiple_of}"
+            return f"{noun} from {self.multiple_of} to {'2^40' if self.maximum == LARGEST_SIZE else int(self.maximum)}"
+        if self.kind == "float":
+            return f"a number above 0 and at most {self.maximum:g}"
+        return {"bool": "true or false", "text": "some text", "dtype": "a dtype"}[self.kind]
+
+    def _convert(self, raw: object) -> Scalar:
+        if raw is None or isinstance(raw, list | dict):
+            return None
+        text = str(raw).strip()
+        if self.kind == "int":
+            whole = _WHOLE_NUMBER.fullmatch(text)
+            return int(whole[1]) if whole else None
+        if self.kind == "float":
+            try:
+                return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+            except ValueError:
+                return None
+        if self.kind == "bool":
+            return _BOOLEANS.get(text.lower())
+        if self.kind == "dtype":
+            name = text.lower().removeprefix("torch.")
+            return _DTYPE_ALIASES.get(name, name)
+        return next((choice for choice in self.choices if str(choice).lower() == text.lower()), text)
+
+    def _accepts(self, value: Any) -> bool:
+        if self.choices:
+            return value in self.choices
+        if self.kind in ("int", "float"):
+            return bool(0 < value <= self.maximum and (self.kind == "float" or value % self.multiple_of == 0))
+        return bool(value != "")

@@ -1,0 +1,108 @@
+"""What tuning produces: trials, finals and winners."""
+
+import re
+import statistics
+import uuid
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+
+from tiletune.core.device import Device
+from tiletune.core.values import Config, Shape
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+@dataclass(frozen=True)
+class Build:
+    triton: str
+    source: str
+    """A hash of the kernel's code."""
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in re.findall(r"[0-9]+", self.triton.split("+")[0])[:3])
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What one search is about."""
+
+    kernel: str
+    shape: Shape
+    device: Device
+    build: Build
+
+
+@dataclass(frozen=True)
+class Run:
+    """Where trials were measured. Recorded, never keyed on."""
+
+    card: str
+    driver: str
+    torch: str
+    cuda: str
+    id: str = field(default_factory=new_id)
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    COMPILE_ERROR = "compile_error"
+    TOO_LARGE = "too_large"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config on one problem."""
+
+    config: Config
+    status: Status
+    samples_us: tuple[float, ...] = ()
+    method: str | None = None
+    """`graph`, `events` or `interpreter`."""
+    cache: str | None = None
+    """`cold` or `warm`."""
+    bytes: float | None = None
+    flops: float | None = None
+    shared_memory: int | None = None
+    reason: str | None = None
+    disturbed: str | None = None
+    """Why the samples may be off, such as a throttled or shared card."""
+    check: str = ""
+    """A hash of the inputs, reference and tolerance that judged it."""
+    id: str = field(default_factory=new_id)
+
+    @property
+    def time_us(self) -> float | None:
+        return statistics.median(self.samples_us) if self.samples_us else None
+
+
+@dataclass(frozen=True)
+class Finals:
+    """Configs re-timed in turns: sample i of every trial comes from round i."""
+
+    trials: tuple[Trial, ...]
+    default: Config
+    incumbent: Config | None = None
+    id: str = field(default_factory=new_id)
+
+
+@dataclass(frozen=True)
+class Winner:
+    problem: Problem
+    config: Config
+    time_us: float
+    default_time_us: float | None
+    """None if the default failed."""
+    shared_memory: int
+    tuned_at: datetime
+    disturbed: str | None = None

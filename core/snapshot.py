@@ -1,0 +1,100 @@
+"""The snapshot format: winners as JSON, with the kernel specs needed to look them up."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tiletune.core.axes import Axis
+from tiletune.core.device import Device
+from tiletune.core.errors import BadInput
+from tiletune.core.records import Build, Problem, Winner
+from tiletune.core.spec import KernelSpec
+from tiletune.core.values import canonical
+
+FORMAT = 1
+SHIPPED_PATH = Path(__file__).with_name("shipped.json")
+
+Record = TypeVar("Record", Axis, Build, Device)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    kernels: Sequence[KernelSpec] = ()
+    winners: Sequence[Winner] = ()
+    device: Device | None = None
+    """The device that the winners were chosen for, with all that is known of it."""
+
+
+def encode(snapshot: Snapshot, indent: int | None = None) -> bytes:
+    """Equal snapshots give equal bytes."""
+    document = {
+        "format": FORMAT,
+        "device": snapshot.device and dataclasses.asdict(snapshot.device),
+        "kernels": [dataclasses.asdict(spec) for spec in sorted(snapshot.kernels, key=lambda spec: spec.name)],
+        "winners": sorted((_winner_to_json(winner) for winner in snapshot.winners), key=canonical),
+    }
+    return json.dumps(document, indent=indent, allow_nan=False).encode() + b"\n"
+
+
+def decode(content: bytes) -> Snapshot:
+    """Ignores fields that a later release added; refuses another format version."""
+    try:
+        document = json.loads(content)
+        version = document["format"]
+        if version == FORMAT:
+            return Snapshot(
+                kernels=[spec_from_json(spec) for spec in document["kernels"]],
+                winners=[_winner_from_json(winner) for winner in document["winners"]],
+                device=_known_fields(Device, document["device"]) if document.get("device") else None,
+            )
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise BadInput(f"not a tiletune snapshot ({type(error).__name__}: {error})") from error
+    raise BadInput(f"snapshot format {version!r} is unknown to this release, which reads {FORMAT}; upgrade tiletune")
+
+
+def shipped() -> Snapshot:
+    """The built-in kernels' specs, for processes that cannot import the kernels."""
+    return decode(SHIPPED_PATH.read_bytes())
+
+
+def spec_from_json(data: dict[str, Any]) -> KernelSpec:
+    axes = (
+        _known_fields(Axis, {**axis, "choices": tuple(axis["choices"]), "edges": tuple(axis["edges"])})
+        for axis in data["axes"]
+    )
+    return KernelSpec(_typed(data["name"], str), tuple(axes), data["summary"])
+
+
+def _winner_to_json(winner: Winner) -> dict[str, Any]:
+    fields = dataclasses.asdict(winner)
+    return {**fields.pop("problem"), **fields, "tuned_at": winner.tuned_at.isoformat()}
+
+
+def _winner_from_json(data: dict[str, Any]) -> Winner:
+    build = Build(_typed(data["build"]["triton"], str), _typed(data["build"]["source"], str))
+    device = _known_fields(Device, data["device"])
+    _typed(device.name, str)
+    _typed(device.multiprocessors, int)
+    return Winner(
+        problem=Problem(_typed(data["kernel"], str), _typed(data["shape"], dict), device, build),
+        config=_typed(data["config"], dict),
+        time_us=float(data["time_us"]),
+        default_time_us=None if data["default_time_us"] is None else float(data["default_time_us"]),
+        shared_memory=_typed(data["shared_memory"], int),
+        tuned_at=datetime.fromisoformat(data["tuned_at"]),
+        disturbed=data.get("disturbed"),
+    )
+
+
+def _known_fields(record: type[Record], data: dict[str, Any]) -> Record:
+    return record(**{name: value for name, value in data.items() if name in record.__dataclass_fields__})
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind.__name__}, found {value!r:.40}")
+    return value

@@ -1,0 +1,48 @@
+"""The plain-data half of a kernel's declaration: all that the service knows of a kernel."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tiletune.core.axes import Axis
+from tiletune.core.errors import BadInput
+from tiletune.core.values import Shape
+
+# A lookup passes these beside the axes.
+LOOKUP_PARAMETERS = frozenset({"kernel", "device", "triton", "source", "arch", "shared_memory"})
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    name: str
+    axes: tuple[Axis, ...]
+    summary: str = ""
+
+    def __post_init__(self) -> None:
+        names = [axis.name for axis in self.axes]
+        for name in names:
+            if name in LOOKUP_PARAMETERS or names.count(name) > 1:
+                raise BadInput(f"kernel {self.name!r} cannot have an axis {name!r}: the name is taken; rename it")
+
+    def axis(self, name: str) -> Axis:
+        for axis in self.axes:
+            if axis.name == name:
+                return axis
+        known = ", ".join(axis.name for axis in self.axes)
+        raise BadInput(f"unknown axis {name!r} for kernel {self.name!r}; its axes: {known}")
+
+    def shape(self, values: Mapping[str, object]) -> Shape:
+        """Checks `values` and fills in defaults; the axes come in their declared order."""
+        for name in values:
+            self.axis(name)
+        shape: Shape = {}
+        for axis in self.axes:
+            if axis.name in values:
+                shape[axis.name] = axis.parse(values[axis.name])
+            elif axis.default is not None:
+                shape[axis.name] = axis.default
+            else:
+                raise BadInput(f"missing axis {axis.name!r} for kernel {self.name!r}; give it as {axis.expectation()}")
+        return shape
+
+    def bucket(self, shape: Shape) -> Shape:
+        return {axis.name: axis.bucket(shape[axis.name]) for axis in self.axes}

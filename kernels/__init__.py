@@ -1,0 +1,1 @@
+"""Built-in Triton kernels, a sub-package per family."""
