@@ -7,10 +7,11 @@ from tiletune.tuner.search.base import Strategy
 
 # Named by path, so that only the chosen strategy's libraries are imported.
 STRATEGIES = {
+    "learned": "tiletune.tuner.search.learned:Learned",
     "exhaustive": "tiletune.tuner.search.ordered:Exhaustive",
     "random": "tiletune.tuner.search.ordered:Random",
 }
-DEFAULT_STRATEGY = "random"
+DEFAULT_STRATEGY = "learned"
 
 
 def strategy_named(name: str) -> type[Strategy]:
