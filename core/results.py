@@ -31,7 +31,7 @@ class Results(Protocol):
     def hints(self, problem: Problem) -> Sequence[Config]:
         """The best configs of neighbouring shapes, other builds and similar devices, most promising first."""
 
-    def add_trials(self, problem: Problem, run: Run, trials: Sequence[Trial]) -> None:
+    def add_trials(self, problem: Problem, run: Run, trials: Sequence[Trial], /) -> None:
         """Adding a trial twice stores it once. A wrong result withdraws that config as its bucket's winner."""
 
     def add_finals(self, problem: Problem, run: Run, finals: Finals) -> Winner | None:

@@ -46,3 +46,7 @@ class KernelSpec:
 
     def bucket(self, shape: Shape) -> Shape:
         return {axis.name: axis.bucket(shape[axis.name]) for axis in self.axes}
+
+    def brief(self, shape: Shape) -> Shape:
+        """The shape without the axes that are at their defaults."""
+        return {axis.name: shape[axis.name] for axis in self.axes if shape[axis.name] != axis.default}

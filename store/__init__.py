@@ -1,0 +1,5 @@
+"""Results, winners and jobs in SQL."""
+
+from tiletune.store.store import Store
+
+__all__ = ["Store"]

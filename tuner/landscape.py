@@ -1,5 +1,6 @@
 """Reads a recorded search space from a file in Kernel Tuner's cache format."""
 
+import contextlib
 import gzip
 import json
 import math
@@ -75,14 +76,16 @@ def _parse(text: str, path: Path) -> Any:
         raise BadInput(f"{path} is empty; {_REMEDY}")
     try:
         return json.loads(text)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg}: line {error.lineno}, column {error.colno}"
     except (ValueError, RecursionError) as error:
-        cause = str(error)
-    try:
-        return json.loads(_close_interrupted(text))
-    except (ValueError, RecursionError):
-        raise BadInput(f"{path} is not valid JSON ({cause}); {_REMEDY}") from None
+        if isinstance(error, json.JSONDecodeError) and _is_cut_short(error):
+            with contextlib.suppress(ValueError):
+                return json.loads(_close_interrupted(text))
+        raise BadInput(f"{path} is not valid JSON ({error}); {_REMEDY}") from None
+
+
+def _is_cut_short(error: json.JSONDecodeError) -> bool:
+    """Whether only the end is at fault. Closing a file that is damaged earlier would silently drop whole entries."""
+    return error.msg.startswith("Unterminated string") or "}" not in error.doc[error.pos :]
 
 
 def _close_interrupted(text: str) -> str:

@@ -1,0 +1,3 @@
+from tiletune.cli.main import main
+
+main()

@@ -1,0 +1,43 @@
+"""Collects the commands, and turns errors into one message and an exit code."""
+
+import logging
+import signal
+import sys
+import warnings
+
+import typer
+
+from tiletune.cli import best, doctor, kernels, replay, serve, tune, worker
+from tiletune.cli.output import say
+from tiletune.core.errors import BadInput, TiletuneError
+
+app = typer.Typer(
+    help="Tune Triton kernels once per GPU model, and serve the winners.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    serve.up,
+    tune.tune,
+    best.best,
+    serve.serve,
+    worker.worker,
+    kernels.kernels,
+    doctor.doctor,
+    replay.replay,
+):
+    app.command()(command)
+
+
+def run() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("tiletune").setLevel(logging.INFO)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        app(prog_name="tiletune")
+    except TiletuneError as error:
+        say(f"error: {error}")
+        sys.exit(2 if isinstance(error, BadInput) else 1)

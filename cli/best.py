@@ -1,0 +1,75 @@
+"""`tiletune best`."""
+
+import dataclasses
+import json
+import os
+from typing import Annotated, Any
+
+import typer
+
+from tiletune.cli import options
+from tiletune.cli.output import microseconds, print_json, say
+from tiletune.client import service
+from tiletune.client.probe import missing_library, probe
+from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.spec import LOOKUP_PARAMETERS
+from tiletune.core.values import describe
+
+REQUEST_SECONDS = 10
+
+
+def best(
+    kernel: Annotated[str, typer.Argument(metavar="KERNEL")],
+    axes: Annotated[list[str] | None, typer.Argument(metavar="AXIS=V...")] = None,
+    device: Annotated[str | None, typer.Option(metavar="NAME", help="Default: this machine's.")] = None,
+    url: Annotated[str | None, typer.Option(help="Ask a service instead of a database. Default: TILETUNE_URL.")] = None,
+    db: options.Database = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print the config that is served for a shape."""
+    if url and db:
+        raise BadInput("give --url or --db, not both")
+    values, asked = options.assignments(axes), Device(device) if device else _local_device()
+    if misplaced := sorted(LOOKUP_PARAMETERS & values.keys()):
+        raise BadInput(f"{misplaced[0]!r} is not an axis; `tiletune best --help` lists the options")
+    if url := url or (None if db else os.environ.get("TILETUNE_URL")):
+        answer = _ask_service(url, kernel, values, asked)
+    else:
+        from tiletune.store import Store
+
+        view = Store(db).view()
+        answer = dataclasses.asdict(view.best(kernel, values, asked if asked.arch else view.describe(asked.name)))
+
+    if as_json:
+        print_json(answer)
+    elif answer["config"] is None:
+        print(
+            f"match:    default\nNothing is tuned near this shape on {asked.name}, so the kernel uses its own default."
+        )
+    else:
+        build = answer["build"]
+        print(f"config:   {describe(answer['config'])}\nmatch:    {answer['match']}")
+        print(f"time:     {microseconds(answer['time_us'])} µs (default: {microseconds(answer['default_time_us'])})")
+        print(
+            f"measured: {describe(answer['shape'])} on {answer['device']}, Triton {build['triton']}, {build['source']}"
+        )
+
+
+def _local_device() -> Device:
+    if missing_library():
+        raise BadInput("this machine cannot run kernels, so it has no device of its own; name one with --device")
+    if (device := probe()) == INTERPRETER:
+        say("No GPU in use: answering for the device 'interpreter'.")
+    return device
+
+
+def _ask_service(url: str, kernel: str, values: dict[str, str], device: Device) -> dict[str, Any]:
+    described = {"device": device.name, "arch": device.arch, "shared_memory": device.shared_memory}
+    content = service.get(url, "/v1/best", {"kernel": kernel, **described, **values}, REQUEST_SECONDS)
+    try:
+        answer = dict(json.loads(content))
+        answer["match"]
+    except (ValueError, TypeError, KeyError) as error:
+        raise TiletuneError(f"{url} did not answer as a tiletune service does; check the URL") from error
+    return answer

@@ -1,0 +1,54 @@
+"""Prepares this process for the commands that run kernels."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tiletune.cli.output import say
+from tiletune.client import disk_cache
+from tiletune.client.declaration import Tunable
+from tiletune.client.probe import gpu_count, interpreter_fault, interpreting, missing_library
+from tiletune.client.registry import load_kernels
+from tiletune.core import snapshot
+from tiletune.core.device import Device
+from tiletune.core.errors import BadInput
+
+if TYPE_CHECKING:
+    from tiletune.store import Store
+
+
+def require_libraries() -> None:
+    if reason := missing_library():
+        raise BadInput(reason)
+
+
+def choose_backend() -> int:
+    """Returns the number of GPUs. With none it turns the interpreter on, which must precede Triton's import."""
+    require_libraries()
+    if count := gpu_count():
+        return count
+    cause = "TRITON_INTERPRET is set" if interpreting() else "No GPU found"
+    say(
+        f"{cause}: kernels run in Triton's interpreter. Timings are filed under 'interpreter', not a GPU."
+    )
+    if fault := interpreter_fault():
+        say(f"warning: {fault}")
+    os.environ["TRITON_INTERPRET"] = "1"
+    return 0
+
+
+def load_quietly(modules: Sequence[str]) -> dict[str, Tunable]:
+    """Whatever a module prints on import must not end up in the JSON on stdout."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return load_kernels(modules)
+
+
+def suite_here(suite: str, gpus: int) -> str:
+    return "tiny" if suite == "starter" and not gpus else suite
+
+
+def share_winners(store: "Store", device: Device) -> None:
+    """Lets programs on this machine use the winners without a service."""
+    disk_cache.write(device, store.database.url, snapshot.encode(store.view().snapshot(device)))

@@ -1,0 +1,36 @@
+"""Arguments that several commands take."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from tiletune.core.errors import BadInput
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Database = Annotated[
+    str | None,
+    typer.Option(
+        "--db", metavar="URL", help="A SQLite URL or file. Default: TILETUNE_DB, else the user's data folder."
+    ),
+]
+Modules = Annotated[
+    list[str] | None,
+    typer.Option("--kernels", metavar="MODULE", help="A module or Python file that declares more kernels."),
+]
+TrialSeconds = Annotated[
+    float, typer.Option("--trial-seconds", min=0.1, help="Time limit for compiling, and for running, one config.")
+]
+TRIAL_SECONDS = 120.0
+
+
+def assignments(words: Sequence[str] | None) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for word in words or ():
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise BadInput(f"cannot read {word!r}; give each axis as AXIS=VALUE, such as rows=128")
+        if name in values:
+            raise BadInput(f"axis {name!r} is given twice; give it once")
+        values[name] = value
+    return values

@@ -1,0 +1,43 @@
+"""The progress bar of `tiletune tune`."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tiletune.cli.output import say
+from tiletune.tuner.sweep import Observer
+
+
+class ProgressBar(Observer):
+    """A bar on a terminal; a line per shape elsewhere."""
+
+    def __init__(self, shapes: int) -> None:
+        console = Console(stderr=True)
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._task = self._bar.add_task("", total=None)
+        self._shapes, self._begun, self._told_of_wait = shapes, 0, False
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def begin(self, name: str) -> None:
+        self._begun += 1
+        description = f"[{self._begun}/{self._shapes}] {name}"
+        self._bar.reset(self._task, description=description)
+        if self._bar.disable:
+            say(description)
+
+    def advanced(self, done: int, total: int) -> None:
+        self._bar.update(self._task, completed=done, total=total)
+
+    def waiting_for_card(self) -> None:
+        if not self._told_of_wait:
+            self._told_of_wait = True
+            say("Waiting for another tuner to finish with this card.")

@@ -1,0 +1,118 @@
+"""`tiletune serve` and `tiletune up`."""
+
+import contextlib
+import errno
+import functools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tiletune.cli import options
+from tiletune.cli.output import print_json, say
+from tiletune.client.probe import missing_library
+from tiletune.core.addresses import is_loopback
+from tiletune.core.errors import BadInput
+from tiletune.core.lifetime import end_with_parent
+
+if TYPE_CHECKING:
+    from tiletune.store import Store
+
+HOST = "127.0.0.1"
+PORT = 8720
+WORKER_EXIT_SECONDS = 20
+
+Host = Annotated[str, typer.Option(help="Any address but loopback needs TILETUNE_TOKEN.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
+
+
+def serve(host: Host = HOST, port: Port = PORT, db: options.Database = None, as_json: options.Json = False) -> None:
+    """Run the service."""
+    with _listen(host, port) as listener:
+        _serve(listener, _open(db), as_json)
+
+
+def up(
+    host: Host = HOST,
+    port: Port = PORT,
+    modules: options.Modules = None,
+    db: options.Database = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run the service and a worker per GPU, and queue the starter suite."""
+    with _listen(host, port) as listener:
+        store = _open(db)
+        if reason := missing_library():
+            say(f"No worker is started: {reason}.")
+        with contextlib.nullcontext() if reason else _workers(str(store.database.path), modules or []):
+            _serve(listener, store, as_json)
+
+
+def _open(db: str | None) -> "Store":
+    from tiletune.store import Store
+
+    store = Store(db)
+    store.database.check_writable()
+    return store
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not is_loopback(host) and not os.environ.get("TILETUNE_TOKEN"):
+        raise BadInput(f"other machines can reach {host!r}, so the service needs a token; set TILETUNE_TOKEN")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise BadInput(f"port {port} is in use; stop what listens there, or choose another with --port") from error
+        raise BadInput(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from error
+    # Connections inherit it. asyncio sets it only on sockets of its own, and without it a reply can wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _serve(listener: socket.socket, store: "Store", as_json: bool) -> None:
+    import uvicorn
+
+    from tiletune.api.app import create_app
+
+    app = create_app(store, os.environ.get("TILETUNE_TOKEN"))
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    say(f"Serving {store.database.path} at {url}. Ctrl-C stops it.")
+    if as_json:
+        print_json({"url": url, "db": store.database.url})
+    settings = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
+    with contextlib.suppress(KeyboardInterrupt):
+        uvicorn.Server(settings).run([listener])
+
+
+@contextlib.contextmanager
+def _workers(db: str, modules: Sequence[str]) -> Iterator[None]:
+    """In a process of their own, so that the service never imports kernel code."""
+    command = [sys.executable, "-P", "-m", "tiletune.cli", "worker", "--suite", "starter", "--db", db]
+    command += [f"--kernels={module}" for module in modules]
+    tie = functools.partial(end_with_parent, signal.SIGTERM)
+    process = subprocess.Popen(command, stdout=sys.stderr, start_new_session=True, preexec_fn=tie)
+    stopping = threading.Event()
+
+    def report_exit() -> None:
+        code = process.wait()
+        if not stopping.is_set():
+            say(f"The workers ended with exit code {code}. The service goes on; `tiletune worker` starts new ones.")
+
+    threading.Thread(target=report_exit, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        process.terminate()
+        try:
+            process.wait(WORKER_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()

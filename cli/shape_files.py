@@ -1,0 +1,118 @@
+"""Reads `--shapes` files: CSV or JSON, as editors and spreadsheets save them."""
+
+import csv
+import io
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from tiletune.core.errors import BadInput
+from tiletune.core.spec import KernelSpec
+from tiletune.core.values import Shape
+
+_DELIMITERS = ",;\t| "
+
+Record = tuple[str, list[tuple[str, Any]]]
+
+
+def read_shapes(path: Path, spec: KernelSpec, supplied: Collection[str] = ()) -> list[Shape]:
+    """The axes of each entry, parsed. Axes in `supplied` come from elsewhere, so entries may lack them."""
+    text = _read_text(path)
+    try:
+        records = list(_json_records(text) if _looks_like_json(text) else _csv_records(text, spec))
+        shapes = [_parse(record, spec, supplied) for record in records]
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from error
+    if not shapes:
+        raise BadInput(f"{path} holds no shapes; give one per row, under a header of axis names")
+    return shapes
+
+
+def _read_text(path: Path) -> str:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise BadInput(f"{path} is a workbook or an archive; save it as CSV or JSON")
+    # Axis names and values are ASCII, so a legacy encoding can only garble titles.
+    return content.decode(json.detect_encoding(content), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
+
+
+def _looks_like_json(text: str) -> bool:
+    return "".join(text[:200].split()).startswith(("{", "[{", "[]", "[["))
+
+
+def _json_records(text: str) -> Iterator[Record]:
+    """A list of objects, `{"shapes": [...]}` as in a job, or one object after another."""
+    decoder, entries, position = json.JSONDecoder(object_pairs_hook=tuple), [], 0
+    while (position := len(text) - len(text[position:].lstrip())) < len(text):
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise BadInput(f"line {error.lineno}: not valid JSON ({error.msg})") from error
+        value = dict(value).get("shapes", value) if isinstance(value, tuple) else value
+        entries += value if isinstance(value, list) else [value]
+    for number, entry in enumerate(entries, 1):
+        if not isinstance(entry, tuple):
+            raise BadInput(f'entry {number}: each shape must be an object, such as {{"rows": 128}}')
+        yield f"entry {number}", list(entry)
+
+
+def _csv_records(text: str, spec: KernelSpec) -> Iterator[Record]:
+    """The header is the row, under any delimiter, that names the most axes; titles may stand above it."""
+    names = {_plain(axis.name) for axis in spec.axes}
+    tables = {delimiter: list(_rows(text, delimiter)) for delimiter in _DELIMITERS}
+    headers = [
+        (len(names & set(map(_plain, cells))), -start, -_DELIMITERS.index(delimiter), delimiter)
+        for delimiter, rows in tables.items()
+        for start, (_, cells) in enumerate(rows)
+    ]
+    matches, start, _, delimiter = max(headers, default=(0, 0, 0, ","))
+    if not matches:
+        raise BadInput(f"no header row found; start with a row of axis names: {','.join(a.name for a in spec.axes)}")
+    rows = tables[delimiter]
+    for line, cells in rows[:-start]:
+        if any(cell.isdigit() for cell in cells) and sum(map(bool, cells)) >= max(2, matches):
+            raise BadInput(f"line {line}: this looks like a shape, but stands above the header; move it below")
+    (_, header), *body = rows[-start:]
+    for line, cells in body:
+        if cells != header:
+            if any(cell and not "".join(header[column : column + 1]) for column, cell in enumerate(cells)):
+                raise BadInput(f"line {line}: a value stands in a column with no name; name the column or remove it")
+            yield f"line {line}", list(zip(header, cells, strict=False))
+
+
+def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
+            if any(cells) and not cells[0].startswith("#"):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise BadInput(f"line {reader.line_num}: not valid CSV ({error})") from error
+
+
+def _parse(record: Record, spec: KernelSpec, supplied: Collection[str]) -> Shape:
+    place, pairs = record
+    spelling, shape = {_plain(axis.name): axis.name for axis in spec.axes}, {}
+    try:
+        for name, raw in pairs:
+            if raw not in ("", None):
+                axis = spec.axis(spelling.get(_plain(name), name))
+                if axis.name in shape:
+                    raise BadInput(f"axis {axis.name!r} is given twice")
+                decimal_comma = axis.kind == "float" and isinstance(raw, str)
+                shape[axis.name] = axis.parse(raw.replace(",", ".") if decimal_comma else raw)
+        for axis in spec.axes:
+            if axis.default is None and axis.name not in shape and axis.name not in supplied:
+                raise BadInput(f"missing axis {axis.name!r}; add it, or give {axis.name}=VALUE on the command line")
+    except BadInput as error:
+        raise BadInput(f"{place}: {error}") from error
+    return shape
+
+
+def _plain(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))

@@ -1,0 +1,69 @@
+"""The one place where a kernel is declared tunable."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from tiletune.client.code_hash import code_hash
+from tiletune.core import grids
+from tiletune.core.axes import Axis
+from tiletune.core.records import Build
+from tiletune.core.spec import KernelSpec
+from tiletune.core.values import Config, Shape, canonical
+
+
+class Tolerance(NamedTuple):
+    """Floats pass where |result - reference| <= atol + rtol * |reference|. Integers must be equal."""
+
+    atol: float
+    rtol: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tunable:
+    name: str
+    summary: str = ""
+    axes: Sequence[Axis]
+    check_shape: Callable[[Shape], None] = lambda shape: None
+    """Raises ValueError if the axes do not fit each other."""
+
+    space: Sequence[grids.Grid]
+    """The union of these grids, so that each algorithm can have parameters of its own."""
+    constraint: Callable[[Config, Shape], bool] = lambda config, shape: True
+    """Any config that passes must give the right answer for the shape."""
+    default: Callable[[Shape], Config]
+
+    make_inputs: Callable[[Shape, Any], Sequence[Any]]
+    """Takes a shape and a torch device; draws from torch's generator, which the tuner seeds."""
+    launch: Callable[..., Any]
+    """`launch(config, *inputs)` returns tensors, which may be nested in tuples, dicts or dataclasses."""
+    reference: Callable[..., Any]
+    """`reference(*inputs)` returns the same structure."""
+    tolerance: Callable[[Shape], Tolerance]
+    mutates: Sequence[int] = ()
+    """Positions of the inputs that `launch` writes to."""
+
+    bytes: Callable[[Shape], float]
+    flops: Callable[[Shape], float]
+    cache: Literal["cold", "warm"] = "cold"
+    """Whether the inputs are in L2 when real programs launch it."""
+    suites: Mapping[str, Sequence[grids.Grid]] = field(default_factory=dict)
+
+    @cached_property
+    def spec(self) -> KernelSpec:
+        return KernelSpec(self.name, tuple(self.axes), self.summary)
+
+    @cached_property
+    def build(self) -> Build:
+        import triton
+
+        return Build(triton.__version__, code_hash(self.launch))
+
+    def allows(self, config: Config, shape: Shape) -> bool:
+        return (grids.contains(self.space, config) and self.constraint(config, shape)) or config == self.default(shape)
+
+    def configs(self, shape: Shape) -> list[Config]:
+        """Every config for a shape, the default first."""
+        candidates = [self.default(shape), *(c for c in grids.expand(self.space) if self.constraint(c, shape))]
+        return list({canonical(config): config for config in candidates}.values())

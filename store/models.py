@@ -1,0 +1,195 @@
+"""The tables. A change here needs a revision in `migrations`."""
+
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    DateTime,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+    text,
+)
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """Stored without an offset, which SQLite would drop."""
+
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(UTC).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=UTC)
+
+
+class Base(DeclarativeBase):
+    metadata = MetaData(
+        naming_convention={
+            "pk": "pk_%(table_name)s",
+            "fk": "fk_%(table_name)s_%(column_0_name)s",
+            "uq": "uq_%(table_name)s_%(column_0_name)s",
+            "ix": "ix_%(table_name)s_%(column_0_name)s",
+        }
+    )
+    type_annotation_map: ClassVar[dict[Any, Any]] = {
+        # SQLite numbers rows only through a column that is spelled INTEGER, which has 64 bits there.
+        int: BigInteger().with_variant(Integer, "sqlite"),
+        float: Double,
+        str: Text,
+        datetime: UtcTime,
+    }
+
+
+class DeviceRow(Base):
+    __tablename__ = "devices"
+    __table_args__ = (UniqueConstraint("key", "arch", "multiprocessors", "shared_memory", "l2_bytes"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    key: Mapped[str]
+    name: Mapped[str]
+    arch: Mapped[str]
+    multiprocessors: Mapped[int]
+    shared_memory: Mapped[int]
+    l2_bytes: Mapped[int]
+
+
+class KernelRow(Base):
+    __tablename__ = "kernels"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    spec: Mapped[str]
+
+
+class ProblemRow(Base):
+    """Shapes and configs are canonical JSON text, here and below, so that SQL can compare them."""
+
+    __tablename__ = "problems"
+    __table_args__ = (UniqueConstraint("kernel", "device_id", "triton", "source", "shape"),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    kernel: Mapped[str] = mapped_column(ForeignKey("kernels.name"))
+    device_id: Mapped[int] = mapped_column(ForeignKey("devices.id"))
+    triton: Mapped[str]
+    source: Mapped[str]
+    shape: Mapped[str]
+    slot: Mapped[str] = mapped_column(index=True)
+    """A hash of the kernel, device, build and bucket: problems that share it share one winner."""
+
+    device: Mapped[DeviceRow] = relationship(lazy="joined")
+
+
+class RunRow(Base):
+    __tablename__ = "runs"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    card: Mapped[str]
+    driver: Mapped[str]
+    torch: Mapped[str]
+    cuda: Mapped[str]
+
+
+class FinalsRow(Base):
+    __tablename__ = "finals"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    uid: Mapped[str] = mapped_column(unique=True)
+    problem_id: Mapped[int] = mapped_column(ForeignKey("problems.id"), index=True)
+    default_config: Mapped[str]
+    incumbent_config: Mapped[str | None]
+
+
+class TrialRow(Base):
+    __tablename__ = "trials"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    uid: Mapped[str] = mapped_column(unique=True)
+    problem_id: Mapped[int] = mapped_column(ForeignKey("problems.id"), index=True)
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"))
+    finals_id: Mapped[int | None] = mapped_column(ForeignKey("finals.id"))
+    config: Mapped[str]
+    status: Mapped[str]
+    time_us: Mapped[float | None]
+    samples_us: Mapped[list[float]] = mapped_column(JSON)
+    method: Mapped[str | None]
+    cache: Mapped[str | None]
+    bytes: Mapped[float | None]
+    flops: Mapped[float | None]
+    shared_memory: Mapped[int | None]
+    reason: Mapped[str | None]
+    disturbed: Mapped[str | None]
+    check_hash: Mapped[str]
+    created_at: Mapped[datetime]
+
+    problem: Mapped[ProblemRow] = relationship()
+    run: Mapped[RunRow] = relationship()
+
+
+_REIGNING = text("retired_at IS NULL")
+
+
+class WinnerRow(Base):
+    __tablename__ = "winners"
+    __table_args__ = (
+        Index("uq_winners_slot", "slot", unique=True, sqlite_where=_REIGNING, postgresql_where=_REIGNING),
+    )
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    slot: Mapped[str]
+    problem_id: Mapped[int] = mapped_column(ForeignKey("problems.id"))
+    finals_id: Mapped[int] = mapped_column(ForeignKey("finals.id"))
+    config: Mapped[str]
+    time_us: Mapped[float]
+    default_time_us: Mapped[float | None]
+    shared_memory: Mapped[int]
+    disturbed: Mapped[str | None]
+    tuned_at: Mapped[datetime]
+    retired_at: Mapped[datetime | None]
+
+    problem: Mapped[ProblemRow] = relationship(lazy="joined")
+
+
+class RevisionRow(Base):
+    """One row, raised in the transaction that changes what lookups answer."""
+
+    __tablename__ = "revision"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    value: Mapped[int]
+
+
+_OPEN = text("state IN ('queued', 'running')")
+
+
+class JobRow(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (Index("uq_jobs_request", "request", unique=True, sqlite_where=_OPEN, postgresql_where=_OPEN),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    request: Mapped[str]
+    """A hash of what was asked, so that identical open requests are one job."""
+    kernel: Mapped[str]
+    device: Mapped[str]
+    device_key: Mapped[str]
+    shapes: Mapped[list[dict[str, Any]]] = mapped_column(JSON)
+    budget: Mapped[int | None]
+    state: Mapped[str] = mapped_column(index=True)
+    shapes_done: Mapped[int] = mapped_column(default=0)
+    trials: Mapped[int] = mapped_column(default=0)
+    error: Mapped[str | None]
+    attempts: Mapped[int] = mapped_column(default=0)
+    lease_token: Mapped[str | None]
+    lease_ends_at: Mapped[datetime | None]
+    created_at: Mapped[datetime]
+    ended_at: Mapped[datetime | None]

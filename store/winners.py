@@ -1,0 +1,48 @@
+"""The only code that writes winners. Retired ones stay as history."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from tiletune.core.finals import passed_trial, pick_winner
+from tiletune.core.records import Finals, now
+from tiletune.core.values import Config, canonical
+from tiletune.store.models import ProblemRow, WinnerRow
+from tiletune.store.rows import raise_revision
+
+
+def reigning(session: Session, slot: str) -> WinnerRow | None:
+    return session.scalar(select(WinnerRow).filter_by(slot=slot, retired_at=None))
+
+
+def crown(session: Session, problem: ProblemRow, finals_id: int, finals: Finals) -> WinnerRow | None:
+    picked, holder = pick_winner(finals), reigning(session, problem.slot)
+    if picked is None:
+        return None
+    if holder is not None:
+        if holder.finals_id == finals_id:
+            return holder
+        holder.retired_at = now()
+        session.flush()
+    default = passed_trial(finals, finals.default)
+    winner = WinnerRow(
+        slot=problem.slot,
+        problem=problem,
+        finals_id=finals_id,
+        config=canonical(picked.config),
+        time_us=picked.time_us,
+        default_time_us=default.time_us if default else None,
+        shared_memory=picked.shared_memory or 0,
+        disturbed=picked.disturbed,
+        tuned_at=now(),
+    )
+    session.add(winner)
+    raise_revision(session)
+    return winner
+
+
+def withdraw(session: Session, problem: ProblemRow, config: Config) -> None:
+    """Stops serving a config that gave a wrong result in this bucket."""
+    holder = reigning(session, problem.slot)
+    if holder is not None and holder.config == canonical(config):
+        holder.retired_at = now()
+        raise_revision(session)

@@ -1,0 +1,35 @@
+import random
+
+import torch
+
+from tiletune.kernels.common import DTYPE_NAMES, ROUNDING
+from tiletune.tuner.checking import leaves, poisoned_allocations
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def rounding(dtype):
+    return ROUNDING[DTYPE_NAMES[dtype]] + 4e-6
+
+
+def poisoned(function, *args, **kwargs):
+    with poisoned_allocations():
+        return function(*args, **kwargs)
+
+
+def sample_configs(tunable, count, **axes):
+    configs = tunable.configs(tunable.spec.shape(axes))
+    return [configs[0], *random.Random(str(axes)).sample(configs[1:], min(count, len(configs) - 1))]
+
+
+def assert_same_leaves(result, expected):
+    ours, theirs = leaves(result), leaves(expected)
+    assert ours.keys() == theirs.keys()
+    for path, wanted in theirs.items():
+        if not isinstance(wanted, torch.Tensor):
+            assert ours[path] == wanted, path
+            continue
+        rtol, atol = (rounding(wanted.dtype), 1e-7) if wanted.is_floating_point() else (0, 0)
+        torch.testing.assert_close(
+            ours[path], wanted, rtol=rtol, atol=atol, equal_nan=True, msg=lambda text, path=path: f"{path}: {text}"
+        )

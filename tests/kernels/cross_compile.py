@@ -1,0 +1,56 @@
+"""Compiles the built-in kernels for a GPU that is not here, the way a sweep does, and prints what each needs."""
+
+import json
+import sys
+
+import torch
+import triton
+
+from tests.kernels.common import sample_configs
+from tiletune.client.registry import load_kernels
+from tiletune.tuner.compiling import Compiler, Target, aim_at, watch_launches
+
+TARGETS = {"sm_90": Target("cuda", 90, 32), "sm_80": Target("cuda", 80, 32), "gfx942": Target("hip", "gfx942", 64)}
+PRODUCT = {"m": 256, "n": 256, "k": 256, "density": 0.5}
+SHAPES = [
+    ("swiglu", {"rows": 128, "width": 5760, "dtype": "bfloat16"}),
+    ("swiglu", {"rows": 3, "width": 14, "dtype": "float32"}),
+    ("routing", {"tokens": 3, "experts": 160, "topk": 6, "dtype": "float32", "sm_first": True}),
+    ("routing", {"tokens": 1024, "experts": 128, "topk": 4, "dtype": "bfloat16"}),
+    ("routing", {"tokens": 16384, "experts": 256, "topk": 8, "dtype": "float16"}),
+    ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 16, "dtype": "bfloat16"}),
+    ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 128, "dtype": "float16", "k": 37}),
+    ("blocksparse", {**PRODUCT, "mode": "dsd", "block": 128, "dtype": "bfloat16"}),
+    ("blocksparse", {**PRODUCT, "mode": "dds", "block": 32, "dtype": "float32", "m": 20}),
+]
+
+
+def main(target):
+    aim_at(target)
+    tunables, compiler, report, from_cache = load_kernels(), Compiler([]), [], []
+    triton.knobs.compilation.listener = lambda cache_hit, **_: from_cache.append(cache_hit)
+    for name, axes in SHAPES:
+        tunable = tunables[name]
+        inputs = tunable.make_inputs(tunable.spec.shape(axes), torch.device("cpu"))
+        for number, config in enumerate(sample_configs(tunable, 1, **axes)):
+            with watch_launches(dry=True) as planned:
+                tunable.launch(config, *inputs)
+            verdicts = [compiler.compile(request) for request in planned.requests]
+            from_cache.clear()
+            launch_without_a_gpu(tunable, config, inputs)
+            report.append(
+                {"kernel": name, "axes": axes, "default": number == 0, "verdicts": verdicts, "cached": [*from_cache]}
+            )
+    print(json.dumps(report))
+
+
+def launch_without_a_gpu(tunable, config, inputs):
+    """Triton's own path from arguments to a binary."""
+    run = triton.JITFunction.run
+    triton.JITFunction.run = lambda *args, **kwargs: run(*args, **{**kwargs, "warmup": True})
+    tunable.launch(config, *inputs)
+    triton.JITFunction.run = run
+
+
+if __name__ == "__main__":
+    main(TARGETS[sys.argv[1]])

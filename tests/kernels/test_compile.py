@@ -1,0 +1,30 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SMALLEST_SHARED_MEMORY = 65536
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942"])
+def test_kernels_compile_and_launches_find_the_pools_binaries(target, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.cross_compile", target],
+        cwd=Path(__file__).parents[2],
+        env={**environment, "TRITON_CACHE_DIR": str(tmp_path / "triton")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert {entry["kernel"] for entry in report if entry["verdicts"]} == {"swiglu", "routing", "blocksparse"}
+    for entry in report:
+        assert all(status == "ok" for status, _, _ in entry["verdicts"]), entry
+        assert all(entry["cached"]), entry
+        assert len(entry["cached"]) >= len(entry["verdicts"])
+        if entry["default"]:
+            assert all(shared <= SMALLEST_SHARED_MEMORY for _, shared, _ in entry["verdicts"]), entry

@@ -1,0 +1,136 @@
+"""Checks and times configs. Lives in the measuring process, the only one that opens the GPU."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from tiletune.client.probe import gpu_count, probe
+from tiletune.client.registry import find_kernel, load_kernels
+from tiletune.core.device import Device
+from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.records import Run, Status, Trial
+from tiletune.core.values import Config, Shape, canonical, describe
+from tiletune.tuner import card
+from tiletune.tuner.case import Case
+from tiletune.tuner.compiling import Launches, hash_triton, watch_launches
+from tiletune.tuner.processes import explain
+from tiletune.tuner.timing import Uncapturable
+
+
+class Machine(NamedTuple):
+    device: Device
+    run: Run
+    memory: int
+
+
+class Bench:
+    def __init__(self, modules: Sequence[str], gpu: int) -> None:
+        load_kernels(modules)
+        self._device = torch.device("cuda", gpu) if gpu_count() else torch.device("cpu")
+        self._card = "interpreter"
+        if self._device.type == "cuda":
+            threading.Thread(target=hash_triton, daemon=True).start()
+            self._card = f"GPU-{torch.cuda.get_device_properties(gpu).uuid}"
+        else:
+            torch.set_num_threads(1)
+        self._monitor = card.Monitor(self._card)
+        self._case: Case | None = None
+
+    def describe(self) -> Machine:
+        on_gpu = self._device.type == "cuda"
+        memory = (
+            torch.cuda.get_device_properties(self._device).total_memory if on_gpu else psutil.virtual_memory().total
+        )
+        toolkit = torch.version.cuda or torch.version.hip or "none"
+        run = Run(self._card, card.driver_version() or "unknown", str(torch.__version__), toolkit)
+        return Machine(probe(self._device.index), run, memory)
+
+    def load(self, kernel: str, shape: Shape, seed: int, method: str) -> None:
+        self._case = None
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        with _setting_up(kernel, shape):
+            self._case = Case(find_kernel(kernel), shape, self._device, seed, method)
+
+    def compute_reference(self) -> None:
+        with _setting_up(self.case.tunable.name, self.case.shape):
+            self.case.set_up()
+
+    @property
+    def case(self) -> Case:
+        assert self._case is not None
+        return self._case
+
+    def plan(self, config: Config) -> Launches:
+        # A launcher may trip over the results of the kernels that did not run; measuring will tell.
+        with watch_launches(dry=True) as seen, contextlib.suppress(Exception):
+            self.case.tunable.launch(config, *self.case.scratch)
+        torch.cuda.synchronize()
+        return seen
+
+    def check(self, config: Config) -> Trial:
+        return self._attempt(config, lambda: self.case.check(config))
+
+    def measure(self, config: Config) -> Trial | None:
+        """None if the launcher cannot be captured, which may have left this process unusable."""
+        return self._time(config, lambda: self.case.search_samples(config))
+
+    def enter(self, config: Config, each_us: float) -> Trial | None:
+        """Checks a finalist and readies it for `sample`."""
+        return self._time(config, lambda: self.case.enter(config, each_us))
+
+    def sample(self, config: Config) -> float:
+        return self.case.stopwatch.sample(self.case.finalists[canonical(config)])
+
+    def disturbance(self) -> str | None:
+        return self._monitor.disturbance()
+
+    def _time(self, config: Config, take_samples: Callable[[], Sequence[float]]) -> Trial | None:
+        def checked_and_timed() -> Trial:
+            checked = self.case.check(config)
+            if checked.status is not Status.OK:
+                return checked
+            samples = tuple(take_samples())
+            return self.case.damage(config) or Trial(
+                config, Status.OK, samples, shared_memory=checked.shared_memory, disturbed=self.disturbance()
+            )
+
+        try:
+            return self._attempt(config, checked_and_timed)
+        except Uncapturable:
+            return None
+
+    def _attempt(self, config: Config, action: Callable[[], Trial]) -> Trial:
+        """Turns Triton's and torch's refusals into trials. Any other error ends this process, as a crash."""
+        from triton.compiler.errors import CompilationError
+        from triton.runtime.errors import OutOfResources, PTXASError
+
+        try:
+            return action()
+        except (CompilationError, PTXASError) as error:
+            return Trial(config, Status.COMPILE_ERROR, reason=explain(error))
+        except OutOfResources as error:
+            return Trial(config, Status.TOO_LARGE, reason=explain(error))
+        except torch.OutOfMemoryError as error:
+            return Trial(config, Status.TOO_LARGE, reason=explain(error), disturbed=self.disturbance())
+        except TiletuneError as error:
+            raise RuntimeError(str(error)) from error
+
+
+@contextlib.contextmanager
+def _setting_up(kernel: str, shape: Shape) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise BadInput(
+            f"{kernel} {describe(shape)} is too big for the GPU's free memory, which must hold two copies of the "
+            "inputs and the reference; tune a smaller shape, or free the GPU"
+        ) from error
+    except Exception as error:
+        raise TiletuneError(
+            f"cannot make the inputs and reference of {kernel} {describe(shape)}: {explain(error)}"
+        ) from error

@@ -1,0 +1,84 @@
+"""One shape in the measuring process: its inputs, its expected result and its stopwatch."""
+
+import functools
+from typing import Any
+
+import torch
+
+from tiletune.client.declaration import Tunable
+from tiletune.core.records import Status, Trial
+from tiletune.core.values import Config, Shape, canonical
+from tiletune.tuner.checking import find_difference, leaves, poisoned_allocations
+from tiletune.tuner.compiling import watch_launches
+from tiletune.tuner.inputs import copy_inputs, first_changed, restore
+from tiletune.tuner.timing import Burst, Stopwatch
+
+SEARCH_SAMPLE_US = 200
+SEARCH_LAUNCHES = 32
+SEARCH_SAMPLES = 7
+# A config this much slower than the best so far gets no more than two samples.
+CLEAR_LOSS = 1.25
+FINALS_SAMPLE_US = 600
+
+
+class Case:
+    """One shape's inputs and expected result."""
+
+    def __init__(self, tunable: Tunable, shape: Shape, device: torch.device, seed: int, method: str) -> None:
+        self.tunable, self.shape, self._method = tunable, shape, method
+        torch.manual_seed(seed)
+        with poisoned_allocations():
+            self._inputs = list(tunable.make_inputs(shape, device))
+        self.scratch = copy_inputs(self._inputs)
+        self.finalists: dict[str, Burst] = {}
+        self._expected: Any = None
+        self._launches, self._best_us = 0, float("inf")
+
+    def set_up(self) -> None:
+        self._expected = self._reference()
+        if not any(isinstance(leaf, torch.Tensor) for leaf in leaves(self._expected).values()):
+            raise ValueError("the reference returns no tensor, so there is nothing to check")
+        self.stopwatch = Stopwatch(self._inputs, self._method, self.tunable.cache, self.tunable.mutates)
+        self.scratch = self.stopwatch.copies[0]
+
+    def check(self, config: Config) -> Trial:
+        restore(self.scratch, self._inputs, range(len(self._inputs)))
+        with watch_launches(dry=False) as seen, poisoned_allocations():
+            result = self.tunable.launch(config, *self.scratch)
+        tolerance = self.tunable.tolerance(self.shape)
+        if find_difference(result, self._expected, tolerance):
+            # An earlier config may have written over the expected result; this one must not be blamed for that.
+            self._expected = self._reference()
+            if difference := find_difference(result, self._expected, tolerance):
+                return Trial(config, Status.WRONG, reason=difference)
+        return self.damage(config) or Trial(config, Status.OK, shared_memory=seen.shared_memory)
+
+    def damage(self, config: Config) -> Trial | None:
+        position = first_changed(self.scratch, self._inputs, self.tunable.mutates)
+        if position is None:
+            return None
+        return Trial(config, Status.WRONG, reason=f"it wrote to input {position}, which is not declared in `mutates`")
+
+    def search_samples(self, config: Config) -> list[float]:
+        watch, call = self.stopwatch, functools.partial(self.tunable.launch, config)
+        if self._method == "interpreter":
+            return [watch.sample(watch.prepare(call, 1))]
+        if not self._launches:
+            # Fixed for the shape, so that a graph's own overhead weighs the same on every config.
+            each_us = watch.sample(watch.prepare(call, 1))
+            self._launches = min(SEARCH_LAUNCHES, watch.launches_for(SEARCH_SAMPLE_US, each_us))
+        burst = watch.prepare(call, self._launches)
+        samples = [watch.sample(burst) for _ in range(2)]
+        if min(samples) <= CLEAR_LOSS * self._best_us:
+            samples += [watch.sample(burst) for _ in range(SEARCH_SAMPLES - 2)]
+            self._best_us = min(self._best_us, sorted(samples)[SEARCH_SAMPLES // 2])
+        return samples
+
+    def enter(self, config: Config, each_us: float) -> list[float]:
+        launches = self.stopwatch.launches_for(FINALS_SAMPLE_US, each_us)
+        call = functools.partial(self.tunable.launch, config)
+        self.finalists[canonical(config)] = self.stopwatch.prepare(call, launches)
+        return []
+
+    def _reference(self) -> Any:
+        return self.tunable.reference(*copy_inputs(self._inputs))

@@ -1,0 +1,77 @@
+"""What is known of each config of a problem, and so what is left to measure."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from tiletune.core.finals import pick_winner
+from tiletune.core.records import Finals, Status, Trial
+from tiletune.core.results import History
+from tiletune.core.values import Config, canonical
+
+MOST_TRIES = 3
+MOST_LEADERS = 6
+# The search's timings are rough, so a config this near the best may yet be the best.
+LEADING_WITHIN = 1.10
+
+
+def is_doubtful(trial: Trial) -> bool:
+    """Whether the trial may say more about the machine's state than about the config."""
+    return trial.status in (Status.CRASH, Status.TIMEOUT) or trial.disturbed is not None
+
+
+class Ledger:
+    """Speaks of configs by their index in `configs`, whose first is the default. Others' trials are ignored."""
+
+    def __init__(self, configs: Sequence[Config], history: History, check: str, fresh: bool) -> None:
+        self.configs, self._check = configs, check
+        self._indices = {canonical(config): index for index, config in enumerate(configs)}
+        self.latest: dict[int, Trial] = {}
+        self._doubts: Counter[int] = Counter()
+        # A config that was wrong once may be racy, so no later pass clears it. Only a new check does.
+        self._condemned = {self.index(trial.config) for trial in history.wrong if trial.check == check}
+        self.incumbent = self.index(history.incumbent)
+        self._finals = [] if fresh else history.finals
+        for trial in () if fresh else history.trials:
+            if trial.status is not Status.WRONG or trial.check == check:
+                self.note(trial)
+
+    def index(self, config: Config | None) -> int | None:
+        return self._indices.get(canonical(config))
+
+    def note(self, trial: Trial) -> None:
+        if (index := self.index(trial.config)) is not None:
+            self.latest[index] = trial
+            self._doubts[index] += is_doubtful(trial)
+            if trial.status is Status.WRONG:
+                self._condemned.add(index)
+
+    def time_us(self, index: int) -> float | None:
+        """None for a config that cannot win."""
+        return self.latest[index].time_us if index in self.latest and index not in self._condemned else None
+
+    def worth_retrying(self) -> list[int]:
+        return [i for i, trial in self.latest.items() if is_doubtful(trial) and self._doubts[i] < MOST_TRIES]
+
+    def leaders(self) -> list[int]:
+        timed = sorted((time, index) for index in self.latest if (time := self.time_us(index)) is not None)
+        return [index for time, index in timed[:MOST_LEADERS] if time <= LEADING_WITHIN * timed[0][0]]
+
+    def finalists(self) -> list[int]:
+        """The leaders, fastest first, then the default and the incumbent unless they have failed."""
+        others = [i for i in (0, self.incumbent) if i is not None and i not in self._condemned]
+        sound = [i for i in others if i not in self.latest or self.latest[i].status is Status.OK]
+        return list(dict.fromkeys([*self.leaders(), *sound]))
+
+    def standing_finals(self) -> Finals | None:
+        """The last finals, if nothing has happened since that calls for new ones."""
+        current = [f for f in self._finals if f.default == self.configs[0] and f.trials[0].check == self._check]
+        if not current or not (leaders := self.leaders()):
+            return None
+        finals = current[-1]
+        winner = pick_winner(finals)
+        index = self.index(winner.config) if winner else None
+        if index is None or index in self._condemned or (index in self.latest and self.time_us(index) is None):
+            return None
+        if finals.trials[0].disturbed and sum(bool(f.trials[0].disturbed) for f in current) < MOST_TRIES:
+            return None
+        return finals if any(trial.config == self.configs[leaders[0]] for trial in finals.trials) else None

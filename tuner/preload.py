@@ -1,0 +1,15 @@
+"""Imported by the fork server, so that a fresh process costs a fork instead of an import of torch.
+
+Triton is left to each process: whether it interprets is fixed when it is imported.
+"""
+
+import contextlib
+import signal
+
+from tiletune.core.lifetime import end_with_parent
+
+end_with_parent(signal.SIGKILL)
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+with contextlib.suppress(Exception):  # The processes report a broken torch themselves.
+    import torch  # noqa: F401

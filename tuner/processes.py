@@ -1,0 +1,162 @@
+"""Disposable processes, in which a crash or an overrun costs one call."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import pkgutil
+import signal
+import tempfile
+import time
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import IO, Any
+
+from tiletune.core.errors import TiletuneError
+from tiletune.core.lifetime import end_with_parent
+from tiletune.core.records import Status
+
+START_SECONDS = 300.0
+_LONGEST_REASON = 2000
+
+
+class CallFailed(Exception):
+    """The process died, overran or raised, and is gone."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+class Stopped(Exception):
+    """The work was called off."""
+
+
+def start_fork_server() -> None:
+    """Returns at once. Call it from the main thread: the server and all its forks end with the calling thread."""
+    multiprocessing.set_forkserver_preload(["tiletune.tuner.preload"])
+    multiprocessing.forkserver.ensure_running()
+
+
+def explain(error: BaseException) -> str:
+    text = f"{type(error).__name__}: {error}".strip()
+    half = _LONGEST_REASON // 2
+    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
+
+
+class Disposable:
+    """An object that lives in a process of its own, started on demand. One thread uses it; any may close it."""
+
+    def __init__(self, class_path: str, *arguments: Any) -> None:
+        self._recipe = class_path, arguments
+        self._running: tuple[BaseProcess, Connection, IO[bytes]] | None = None
+        self._ready = self._closed = False
+
+    @property
+    def pid(self) -> int | None:
+        running = self._running
+        return running[0].pid if running else None
+
+    def start(self) -> None:
+        if self._closed:
+            raise Stopped
+        if self._running is not None and self._running[0].is_alive():
+            return
+        self.discard()
+        context = multiprocessing.get_context("forkserver")
+        ours, theirs = context.Pipe()
+        log = tempfile.NamedTemporaryFile(prefix="tiletune-", suffix=".log", delete=False)  # noqa: SIM115
+        process = context.Process(target=_serve, args=(theirs, log.name, dict(os.environ), *self._recipe))
+        process.daemon = True
+        process.start()
+        theirs.close()
+        self._running, self._ready = (process, ours, log), False
+
+    def call(self, method: str, *arguments: Any, seconds: float) -> Any:
+        """A `TiletuneError` is passed on as it is. Anything else that goes wrong raises `CallFailed`."""
+        self.start()
+        assert self._running is not None
+        if not self._ready:
+            try:
+                self._receive(START_SECONDS)
+            except CallFailed as failure:
+                raise TiletuneError(f"cannot start a tuning process: {failure}; run `tiletune doctor`") from failure
+            self._ready = True
+        with contextlib.suppress(OSError):  # Receiving reports the death.
+            self._running[1].send((method, arguments))
+        return self._receive(seconds)
+
+    def discard(self) -> None:
+        """Ends the process; the next call starts another."""
+        running, self._running = self._running, None
+        if running is not None:
+            process, connection, log = running
+            _kill(process)
+            process.join()
+            connection.close()
+            log.close()
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(log.name)  # noqa: PTH108
+
+    def close(self) -> None:
+        """Ends the process for good; a call in flight raises `Stopped`."""
+        self._closed = True
+        if running := self._running:
+            _kill(running[0])
+
+    def _receive(self, seconds: float) -> Any:
+        assert self._running is not None
+        process, connection, log = self._running
+        deadline = time.monotonic() + seconds
+        while not (ready := wait([connection, process.sentinel], 0.2)):
+            if self._closed or time.monotonic() > deadline:
+                break
+        failure: Exception = CallFailed(Status.TIMEOUT, f"no result within {seconds:g} s")
+        if ready:
+            try:
+                if not connection.poll():
+                    raise EOFError
+                succeeded, value = connection.recv()
+            except (EOFError, OSError):
+                process.join(5)
+                failure = CallFailed(Status.CRASH, _obituary(process, log))
+            else:
+                if succeeded:
+                    return value
+                failure = value if isinstance(value, TiletuneError) else CallFailed(Status.CRASH, value)
+        self.discard()
+        raise Stopped if self._closed else failure
+
+
+def _kill(process: BaseProcess) -> None:
+    if process.pid is not None and process.is_alive():
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+
+
+def _obituary(process: BaseProcess, log: IO[bytes]) -> str:
+    code = process.exitcode or 0
+    ending = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _LONGEST_REASON))
+    return f"the process {ending}\n{log.read().decode(errors='replace')}".strip()
+
+
+def _serve(connection: Connection, log: str, environment: dict[str, str], class_path: str, arguments: Any) -> None:
+    end_with_parent(signal.SIGKILL)
+    # A group of its own: Ctrl-C is for the parent to handle, and a kill takes ptxas along.
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.unlink(log)  # noqa: PTH108
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    try:
+        served = pkgutil.resolve_name(class_path)(*arguments)
+        connection.send((True, None))
+        while True:
+            method, arguments = connection.recv()
+            connection.send((True, getattr(served, method)(*arguments)))
+    except Exception as error:
+        connection.send((False, error if isinstance(error, TiletuneError) else explain(error)))
