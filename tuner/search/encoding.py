@@ -19,14 +19,13 @@ class EncodedSpace:
     """Stores which value each config has for each parameter. Features are built only for the configs asked about."""
 
     def __init__(self, configs: Sequence[Config]) -> None:
-        self._size = len(configs)
         self._choices: list[NDArray[np.int32]] = []
         self._value_features: list[Floats] = []
         for name in sorted(set().union(*configs)):
             column = [config.get(name, _ABSENT) for config in configs]
             position = {value: place for place, value in enumerate(dict.fromkeys(column))}
             if len(position) > 1:
-                self._choices.append(np.fromiter(map(position.__getitem__, column), np.int32, self._size))
+                self._choices.append(np.fromiter(map(position.__getitem__, column), np.int32, len(column)))
                 self._value_features.append(_value_features(list(position)))
 
     def features(self, indices: Indices) -> Floats:
@@ -34,12 +33,15 @@ class EncodedSpace:
         columns = [table[choices[indices]] for choices, table in zip(self._choices, self._value_features, strict=True)]
         return np.hstack(columns) if columns else np.zeros((len(indices), 1))
 
-    def changes_from(self, index: int) -> NDArray[np.int32]:
-        """For each config, the number of parameters in which it differs from config `index`."""
-        changes = np.zeros(self._size, np.int32)
+    def changes_from(self, index: int, others: Indices) -> NDArray[np.int32]:
+        """For each of `others`, the number of parameters in which it differs from config `index`."""
+        changes = np.zeros(len(others), np.int32)
         for choices in self._choices:
-            changes += choices != choices[index]
+            changes += choices[others] != choices[index]
         return changes
+
+    def values_shared_with(self, index: int, others: Indices) -> NDArray[np.int32]:
+        return len(self._choices) - self.changes_from(index, others)
 
 
 def _value_features(values: list[object]) -> Floats:

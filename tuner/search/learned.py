@@ -17,13 +17,14 @@ _LEADERS = 4
 _MAX_TRAINING_RESULTS = 128
 _MAX_PENDING = 32
 _CANDIDATES_PER_SOURCE = 600
+_CANDIDATES_TO_SPREAD = 200
 
 # Finding the loaded BLAS libraries takes milliseconds, so it is done once, after the imports have loaded them.
 _THREAD_POOLS = ThreadpoolController()
 
 
 class Learned:
-    """The hints, then random configs until there is enough to learn from, then the model's choices."""
+    """The hints, then a spread of configs until there is enough to learn from, then the model's choices."""
 
     def __init__(self, configs: Sequence[Config], seed: int, hints: Sequence[int] = ()) -> None:
         self._space = EncodedSpace(configs)
@@ -47,7 +48,7 @@ class Learned:
         if missing <= 0:
             return batch
         if len(self._speeds) < _RESULTS_BEFORE_MODEL or len(set(self._speeds.values())) == 1:
-            return batch + self._hand_out(self._sample(untried, missing).tolist())
+            return batch + self._hand_out(self._spread(untried, missing))
         # The matrices are small, and BLAS threads would only fight the compilers for cores.
         with _THREAD_POOLS.limit(limits=1):
             return batch + self._hand_out(self._choose(untried, missing))
@@ -57,15 +58,30 @@ class Learned:
         self._pending += indices
         return indices
 
+    def _spread(self, untried: Indices, count: int) -> list[int]:
+        """Configs that share few values with earlier ones and with each other, so that every value is seen early."""
+        candidates = self._sample(untried, min(len(untried), count + _CANDIDATES_TO_SPREAD))
+        overlap = np.zeros(len(candidates))
+        for earlier in [*self._speeds, *self._pending][-_MAX_TRAINING_RESULTS:]:
+            overlap += self._space.values_shared_with(earlier, candidates) ** 2
+        chosen = []
+        for _ in range(count):
+            position = overlap.argmin()
+            chosen.append(int(candidates[position]))
+            overlap += self._space.values_shared_with(chosen[-1], candidates) ** 2
+            overlap[position] = np.inf
+        return chosen
+
     def _choose(self, untried: Indices, count: int) -> list[int]:
-        tried, speeds = self._training_results()
+        """The highest expected improvements: in turn among the fastest config's nearest neighbours, and anywhere."""
+        tried, scores = self._training_results()
         pending = np.array(self._pending[-_MAX_PENDING:], dtype=np.intp)
         candidates = np.concatenate([pending, self._candidates(untried, tried[:_LEADERS], count)])
-        forecast = Forecast(self._space.features(tried), (speeds / speeds[0]) ** 2, self._space.features(candidates))
+        forecast = Forecast(self._space.features(tried), scores, self._space.features(candidates))
         for position in range(len(pending)):
             forecast.assume_tried(position)
 
-        changes = self._space.changes_from(tried[0])[candidates]
+        changes = self._space.changes_from(tried[0], candidates)
         available = self._untried[candidates]
         chosen = []
         for _ in range(count):
@@ -79,23 +95,30 @@ class Learned:
         return chosen
 
     def _training_results(self) -> tuple[Indices, Floats]:
-        """Configs and their speeds, fastest first. Of too many, the best and an even spread of the rest are kept."""
+        """Configs and their scores, fastest first. Of too many, the best and an even spread of the rest are kept."""
         indices = np.fromiter(self._speeds.keys(), np.intp)
         speeds = np.fromiter(self._speeds.values(), np.float64)
         order = np.argsort(-speeds, kind="stable")
         if len(order) > _MAX_TRAINING_RESULTS:
             half = _MAX_TRAINING_RESULTS // 2
             order = order[np.concatenate([np.arange(half), np.linspace(half, len(order) - 1, half, dtype=np.intp)])]
-        return indices[order], speeds[order]
+        return indices[order], _scores(speeds)[order]
 
     def _candidates(self, untried: Indices, leaders: Indices, count: int) -> Indices:
         """The configs nearest to the leaders and a sample of all, shuffled so that ties favour no part of the space."""
         size = max(_CANDIDATES_PER_SOURCE, count)
         if len(untried) > 2 * size:
-            changes = np.min([self._space.changes_from(leader) for leader in leaders], axis=0)[untried]
+            changes = np.min([self._space.changes_from(leader, untried) for leader in leaders], axis=0)
             nearest = np.argpartition(changes + self._random.random(len(untried)), size)[:size]
             untried = np.union1d(untried[nearest], self._sample(untried, size))
         return self._random.permutation(untried)
 
     def _sample(self, indices: Indices, count: int) -> Indices:
         return self._random.choice(indices, count, replace=False)
+
+
+def _scores(speeds: Floats) -> Floats:
+    """Speeds with the slower half levelled, failures included: how bad a bad config is says little about the best."""
+    runner_up = speeds[speeds < speeds.max()].max()  # Caps the level, so that the scores vary even if most are tied.
+    scores: Floats = np.maximum(speeds, min(np.median(speeds), runner_up)) / speeds.max()
+    return scores

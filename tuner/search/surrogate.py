@@ -15,6 +15,8 @@ _TOTAL_RELEVANCE = 3.0
 _NOISE = 0.02
 _LOG_SPREAD = 1.0
 _FIT_STEPS = 12
+# A smooth model of a rugged space, fitted to the few results that it is judged on, is too sure of itself.
+_DOUBT = 1.4
 
 
 class Forecast:
@@ -35,7 +37,7 @@ class Forecast:
 
     def expected_improvement(self) -> Floats:
         """For each candidate, by how much it is expected to raise the best score."""
-        deviation = np.sqrt(self._amplitude * np.maximum(self._variance, 1e-12))
+        deviation = _DOUBT * np.sqrt(self._amplitude * np.maximum(self._variance, 1e-12))
         z = self._gain / deviation
         improvement: Floats = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
         return improvement
