@@ -17,8 +17,10 @@ settings.load_profile("seeded")
 
 
 def pytest_terminal_summary(terminalreporter):
-    where = torch.cuda.get_device_name() if HAS_GPU else "Triton's interpreter, on tiny shapes, as no GPU is in use"
-    terminalreporter.write_line(f"Kernels ran on {where}.")
+    where = (
+        f"on {torch.cuda.get_device_name()}" if HAS_GPU else "in Triton's interpreter, on tiny shapes: no GPU in use"
+    )
+    terminalreporter.write_line(f"Kernels ran {where}.")
 
 
 def pytest_runtest_setup(item):

@@ -25,7 +25,7 @@ def _to_keys(values: tl.tensor, experts: tl.tensor) -> tl.tensor:
 @triton.jit
 def _from_keys(keys: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     order = (keys >> 16).to(tl.int32)
-    if tl.float32 == DTYPE:
+    if DTYPE.is_fp32():
         magnitude = tl.abs(order).to(tl.float32, bitcast=True)
     else:
         magnitude = tl.abs(order).to(tl.int16).to(DTYPE, bitcast=True).to(tl.float32)

@@ -37,8 +37,10 @@ def swiglu(
         return a.new_empty((*a.shape[:-1], width // 2))
     rows = None if routing_data is None else _routed_rows(routing_data, a.device)
     shape = {"rows": a.numel() // width, "width": width, "dtype": DTYPE_NAMES[a.dtype]}
+    if not a.is_contiguous() or a.data_ptr() % (2 * a.element_size()):
+        a = a.clone(memory_format=torch.contiguous_format)
     with on_device_of(a):
-        out: torch.Tensor = launch(SWIGLU, shape, a.device, config, a.contiguous(), float(alpha), limit, rows)
+        out: torch.Tensor = launch(SWIGLU, shape, a.device, config, a, float(alpha), limit, rows)
     return out
 
 

@@ -1,0 +1,68 @@
+"""Times the product and its peers side by side, and writes reports."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+ROUNDS = 51
+SAMPLE_US = 2000
+TILETUNE = [sys.executable, "-P", "-m", "tiletune.cli"]
+
+
+def side_by_side(contenders: Mapping[str, Callable[..., Any]], inputs: Sequence[Any], cache: str) -> dict[str, float]:
+    """Median µs per call by graph replay. Contenders take turns, on the same copies of the inputs."""
+    from tiletune.tuner.timing import Stopwatch
+
+    watch = Stopwatch(inputs, "graph", cache)
+    for call in contenders.values():
+        call(*inputs)
+    quickest = min(watch.sample(watch.prepare(call, 4)) for call in contenders.values())
+    bursts = [(name, watch.prepare(call, watch.launches_for(SAMPLE_US, quickest))) for name, call in contenders.items()]
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(ROUNDS):
+        first = turn % len(bursts)
+        for name, burst in bursts[first:] + bursts[:first]:
+            samples[name].append(watch.sample(burst))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def empty_state(folder: Path) -> dict[str, str]:
+    """An environment with no database, no cached winners and no compiled kernels."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TILETUNE_")}
+    return {
+        **inherited,
+        "TILETUNE_DB": str(folder / "tiletune.db"),
+        "TILETUNE_CACHE": str(folder / "cache"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+    }
+
+
+def run_json(command: Sequence[str], environment: Mapping[str, str], timeout: float = 540) -> tuple[Any, float]:
+    """The JSON on the last line that a process prints, and the process's wall time."""
+    started = time.monotonic()
+    done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=timeout)
+    return json.loads(done.stdout.splitlines()[-1]), time.monotonic() - started
+
+
+def report(output: Path, name: str, data: Any, *parts: str) -> None:
+    """Writes NAME.json and NAME.md, and prints the latter under the card and versions."""
+    import torch
+    import triton
+
+    cores = len(os.sched_getaffinity(0))
+    machine = f"{torch.cuda.get_device_name()}, {cores} cores, torch {torch.__version__}, Triton {triton.__version__}"
+    text = "\n\n".join([machine, *parts]) + "\n"
+    output.mkdir(parents=True, exist_ok=True)
+    (output / f"{name}.json").write_text(json.dumps({"machine": machine, "data": data}, indent=1))
+    (output / f"{name}.md").write_text(text)
+    print(text)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])

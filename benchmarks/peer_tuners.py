@@ -1,0 +1,87 @@
+"""Tunes our sdd kernel, on the same configs, with `triton.autotune` or with Helion. Prints the choice as JSON."""
+
+import argparse
+import functools
+import json
+from typing import Any
+
+import torch
+import triton
+
+from benchmarks import peers
+from tiletune.core.values import Config, canonical
+from tiletune.kernels.blocksparse.kernel import sampled_product
+from tiletune.kernels.blocksparse.launcher import output_shape
+from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
+
+
+def with_triton(configs: list[Config], inputs: Any) -> tuple[Config, int]:
+    plan, a, b, _ = inputs
+    out = a.new_empty(output_shape(plan, a, b))
+
+    def tasks(arguments: dict[str, Any]) -> torch.Tensor:
+        return plan.tasks[arguments["TILE_N"] // plan.block]
+
+    def as_triton_config(config: Config) -> triton.Config:
+        constants = {name: value for name, value in config.items() if not name.startswith("num_")}
+        return triton.Config(constants, num_warps=config["num_warps"], num_stages=config["num_stages"])
+
+    choices = [as_triton_config(config) for config in configs]
+    kernel = triton.heuristics({"tasks_ptr": tasks, "n_tasks": lambda arguments: len(tasks(arguments))})(
+        sampled_product
+    )
+    kernel = triton.autotune(choices, key=["k"])(kernel)
+    kernel[lambda arguments: (arguments["n_tasks"],)](
+        *(a, b, out),
+        entries_ptr=plan.entries,
+        k=a.shape[3],
+        a_strides=a.stride(),
+        b_strides=b.stride(),
+        out_strides=out.stride(),
+        BLOCK=plan.block,
+        RAGGED=False,
+        PRECISION="ieee",
+    )
+    torch.cuda.synchronize()
+    return configs[choices.index(kernel.best_config)], len(configs)
+
+
+def with_helion(configs: list[Config], inputs: Any) -> tuple[Config, int]:
+    peers.make_importable()
+    from helion.autotuner import EnumFragment
+    from helion.autotuner.external import autotune
+
+    plan, a, b, tf32 = inputs
+    values = {name: tuple(dict.fromkeys(config[name] for config in configs)) for name in configs[0]}
+    legal, tried = {canonical(config) for config in configs}, set()
+
+    def launch(config: Config, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        if canonical(config) not in legal:
+            raise triton.OutOfResources(1, 0, "registers")  # Helion skips such a config at once.
+        tried.add(canonical(config))
+        return BLOCKSPARSE.launch(config, plan, a, b, tf32)
+
+    best = autotune(
+        tunables={name: EnumFragment(choices) for name, choices in values.items()},
+        compile_fn=lambda config: functools.partial(launch, {name: config[name] for name in values}),
+        args=(a, b),
+        algorithm="LFBOTreeSearch",
+    )
+    return {name: best[name] for name in values}, len(tried)
+
+
+def main() -> None:
+    tuners = {"triton": with_triton, "helion": with_helion}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tuner", choices=tuners)
+    parser.add_argument("shape", type=json.loads)
+    arguments = parser.parse_args()
+    shape = BLOCKSPARSE.spec.shape(arguments.shape)
+    torch.manual_seed(0)
+    inputs = BLOCKSPARSE.make_inputs(shape, torch.device("cuda"))
+    config, tried = tuners[arguments.tuner](BLOCKSPARSE.configs(shape), inputs)
+    print("\n" + json.dumps({"config": config, "tried": tried}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Runs the tests and benchmarks on a GPU machine. It needs no network; see docs/benchmarks.md.
+# Usage: scripts/gpu.sh OUTPUT_FOLDER [STEP...]      Steps: kernel_tests tuner_tests end_to_end tuning_speed
+set -uo pipefail
+mkdir -p "${1:?give an output folder}"
+output=$(realpath "$1")
+shift
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+install=("$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$scratch/site")
+shopt -s nullglob
+rm -rf build/lib
+"${install[@]}" . .wheels/*.whl || exit
+export PYTHONPATH="$scratch/site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+"$python" -m tiletune.cli doctor --db "$scratch/doctor.db"
+
+run_step() {
+  local pytest=(timeout 300 "$python" -m pytest -q --tb=short --durations=5)
+  case $1 in
+    kernel_tests) "${pytest[@]}" -n auto tests/kernels ;;
+    # One at a time: the tuner flags a card that other processes use.
+    tuner_tests) "${pytest[@]}" tests/test_sweep.py tests/test_main_job.py ;;
+    end_to_end | tuning_speed) timeout 570 "$python" -m "benchmarks.$1" "$output" ;;
+    *) echo "unknown step $1" && false ;;
+  esac
+}
+
+[ $# -gt 0 ] || set -- kernel_tests tuner_tests end_to_end tuning_speed
+failed=0
+for step in "$@"; do
+  echo "== $step, at ${SECONDS} s"
+  run_step "$step" || failed=1
+done > >(tee -a "$output/gpu.log") 2>&1
+echo "== finished at ${SECONDS} s"
+exit $failed

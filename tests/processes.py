@@ -1,0 +1,53 @@
+"""Runs the real commands as processes."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+
+COMMAND = [sys.executable, "-P", "-m", "tiletune.cli"]
+TOYS = ["--kernels", str(Path(__file__).with_name("toy_kernels.py"))]
+
+
+def tiletune(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def tiletune_json(*arguments, **options):
+    done = tiletune(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@contextlib.contextmanager
+def started(*arguments, command=COMMAND, **options):
+    with subprocess.Popen([*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
+@contextlib.contextmanager
+def service(verb="serve", *arguments, **options):
+    with started(verb, *arguments, "--port", 0, "--json", **options) as process:
+        url = json.loads(process.stdout.readline())["url"]
+        with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
+            http.url, http.process = url, process
+            yield http
+
+
+def eventually(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value

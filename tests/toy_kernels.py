@@ -1,0 +1,101 @@
+"""Users' kernels, as `--kernels` loads them. Most configs of `faulty` misbehave, each in its own way."""
+
+import dataclasses
+import os
+import time
+
+import torch
+import triton
+import triton.language as tl
+
+from tiletune.client import Axis, Tolerance, Tunable, register
+
+# Small blocks mean many programs, which is far slower on a GPU and in the interpreter alike.
+SLOW, FAST = 16, 1024
+
+
+@triton.constexpr_function
+def harm_the_compiler(fault):
+    if fault == "compiler_abort":
+        os.abort()
+    if fault == "compiler_overrun":
+        time.sleep(60)
+    return 0
+
+
+@triton.jit
+def _double(x_ptr, out_ptr, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+    tl.static_assert(FAULT != "refused", "this config is refused")
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK) + harm_the_compiler(FAULT)
+    result = 2 * tl.load(x_ptr + offsets, mask=offsets < n)
+    if FAULT == "wrong":
+        result += 0.001
+    if FAULT == "illegal":
+        out_ptr += 1 << 44
+    if FAULT == "scribble":
+        tl.store(x_ptr + offsets, result, mask=offsets < n)
+    if FAULT == "partial":
+        n -= 1
+    tl.store(out_ptr + offsets, result, mask=offsets < n)
+
+
+def launch(config, x, out=None):
+    fault = config.get("FAULT", "none")
+    if fault == "abort":
+        os.abort()
+    if fault == "overrun":
+        time.sleep(60)
+    if fault == "greedy":
+        x.new_empty(2**42)
+    out = torch.empty_like(x) if out is None else out
+    programs = len(x) // config["BLOCK"] if fault == "ragged" else triton.cdiv(len(x), config["BLOCK"])
+    _double[(programs,)](x, out, len(x), config["BLOCK"], fault, num_warps=config.get("num_warps", 4))
+    return out
+
+
+def launch_in_place(config, x):
+    return launch(config, x, x)
+
+
+def launch_and_read_back(config, x):
+    out = launch(config, x)
+    out[0].item()
+    return out
+
+
+def launch_slowly(config, x):
+    time.sleep(0.3)
+    return launch(config, x)
+
+
+def launch_wrongly(config, x):
+    return launch({**config, "FAULT": "wrong"}, x)
+
+
+DOUBLE = register(
+    Tunable(
+        name="double",
+        axes=[Axis("n", ranged=True, bucketed=True)],
+        space=[{"BLOCK": [SLOW, 64, FAST]}],
+        default=lambda shape: {"BLOCK": SLOW},
+        make_inputs=lambda shape, device: [torch.randn(shape["n"], device=device)],
+        launch=launch,
+        reference=lambda x: 2 * x,
+        tolerance=lambda shape: Tolerance(atol=0, rtol=0),
+        bytes=lambda shape: 8 * shape["n"],
+        flops=lambda shape: shape["n"],
+    )
+)
+
+
+def variant(name, **changes):
+    return register(dataclasses.replace(DOUBLE, name=name, **changes))
+
+
+FAULTS = ["wrong", "partial", "scribble", "illegal", "abort", "overrun", "greedy", "refused", "compiler_abort"]
+FAULTY = variant("faulty", space=[{"BLOCK": [FAST], "FAULT": FAULTS}, {"BLOCK": [FAST]}])
+RAGGED = variant("ragged", space=[{"BLOCK": [FAST], "FAULT": ["ragged"]}, {"BLOCK": [128]}])
+IN_PLACE = variant("in_place", launch=launch_in_place, mutates=[0])
+READS_BACK = variant("reads_back", launch=launch_and_read_back)
+HOPELESS = variant("hopeless", launch=launch_wrongly)
+LEISURELY = variant("leisurely", launch=launch_slowly, space=[{"BLOCK": [128, 256, 512, FAST], "num_warps": [1, 2, 4]}])
