@@ -170,7 +170,8 @@ def test_values_of_any_json_type_can_be_searched(write):
 BAD_FILES = {
     "is empty": " \n",
     "not valid JSON": "block,time\n16,0.5\n",
-    "not valid JSON.*line 18": cache_text(1.0, 2.0, 3.0).replace('"block": 32', '"block: 32')[:-4],
+    "not valid JSON.*line 2": '{"tune_params_keys": ["n"], "cache": {"1": {"n": 1, "time": 2},\n'
+    '"2": {"n: 2, "time": 3},\n"3": {"n": 3, "time": 1},',
     "not valid JSON.*Extra data": cache_text(1.0) * 2,
     "not UTF-8": cache_text(1.0).encode("latin-1"),
     "damaged gzip": gzip.compress(cache_text(1.0).encode())[:-20],
