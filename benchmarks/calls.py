@@ -26,7 +26,7 @@ def _routing(*_: Any) -> Calls:
     def make_peer() -> Call:
         from triton_kernels.routing import routing as peer
 
-        return peer
+        return lambda logits, k, sm_first, *_: peer(logits, k, sm_first)
 
     return Calls(routing, make_peer)
 

@@ -1,7 +1,6 @@
 """Tunes our sdd kernel, on the same configs, with `triton.autotune` or with Helion. Prints the choice as JSON."""
 
 import argparse
-import functools
 import json
 from typing import Any
 
@@ -63,9 +62,10 @@ def with_helion(configs: list[Config], inputs: Any) -> tuple[Config, int]:
 
     best = autotune(
         tunables={name: EnumFragment(choices) for name, choices in values.items()},
-        compile_fn=lambda config: functools.partial(launch, {name: config[name] for name in values}),
+        compile_fn=lambda config: lambda a, b: launch({name: config[name] for name in values}, a, b),
         args=(a, b),
         algorithm="LFBOTreeSearch",
+        autotune_benchmark_subprocess=False,  # Its subprocess can load only code that Helion generated.
     )
     return {name: best[name] for name in values}, len(tried)
 

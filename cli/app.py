@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import sys
 import warnings
 
 import typer
@@ -31,7 +30,7 @@ for command in (
     app.command()(command)
 
 
-def run() -> None:
+def run() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("tiletune").setLevel(logging.INFO)
@@ -40,4 +39,7 @@ def run() -> None:
         app(prog_name="tiletune")
     except TiletuneError as error:
         say(f"error: {error}")
-        sys.exit(2 if isinstance(error, BadInput) else 1)
+        return 2 if isinstance(error, BadInput) else 1
+    except SystemExit as ending:
+        return ending.code if isinstance(ending.code, int) else 1
+    return 0

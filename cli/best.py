@@ -1,5 +1,6 @@
 """`tiletune best`."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -38,7 +39,9 @@ def best(
     else:
         from tiletune.store import Store
 
-        view = Store(db).view()
+        store = Store(db)
+        with contextlib.closing(store.database):
+            view = store.view()
         answer = dataclasses.asdict(view.best(kernel, values, asked if asked.arch else view.describe(asked.name)))
 
     if as_json:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiletune.cli import options
+from tiletune.cli.machine import open_for_writing
 from tiletune.cli.output import print_json, print_table
 from tiletune.client import service
 from tiletune.client.probe import gpu_count, interpreter_fault, missing_library, probe
@@ -71,11 +72,8 @@ def _tuning() -> Iterator[Check]:
 
 
 def _database(db: str | None) -> Check:
-    from tiletune.store import Store
-
     try:
-        store = Store(db)
-        store.database.check_writable()
+        store = open_for_writing(db)
         return Check("database", True, f"{store.database.path}, {len(store.view().winners)} winners")
     except TiletuneError as error:
         return Check("database", False, str(error))

@@ -1,5 +1,6 @@
 """Prepares this process for the commands that run kernels."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from tiletune.cli.output import say
 from tiletune.client import disk_cache
 from tiletune.client.declaration import Tunable
-from tiletune.client.probe import gpu_count, interpreter_fault, interpreting, missing_library
+from tiletune.client.probe import interpreter_fault, interpreting, missing_library
 from tiletune.client.registry import load_kernels
 from tiletune.core import snapshot
 from tiletune.core.device import Device
@@ -17,6 +18,7 @@ from tiletune.core.errors import BadInput
 
 if TYPE_CHECKING:
     from tiletune.store import Store
+    from tiletune.tuner.tuner import Tuner
 
 
 def require_libraries() -> None:
@@ -24,15 +26,23 @@ def require_libraries() -> None:
         raise BadInput(reason)
 
 
-def choose_backend() -> int:
-    """Returns the number of GPUs. With none it turns the interpreter on, which must precede Triton's import."""
-    require_libraries()
-    if count := gpu_count():
-        return count
+def open_for_writing(db: str | None) -> "Store":
+    from tiletune.store import Store
+
+    store = Store(db)
+    atexit.register(store.database.close)  # Folds the write-ahead log into the database's one file.
+    store.database.check_writable()
+    return store
+
+
+def count_gpus(tuner: "Tuner") -> int:
+    """With none, this turns the interpreter on, which must precede Triton's import."""
+    import torch  # noqa: F401  The kernels need it next, and meanwhile the tuner's process finds the GPUs.
+
+    if tuner.machine.gpus:
+        return tuner.machine.gpus
     cause = "TRITON_INTERPRET is set" if interpreting() else "No GPU found"
-    say(
-        f"{cause}: kernels run in Triton's interpreter. Timings are filed under 'interpreter', not a GPU."
-    )
+    say(f"{cause}: kernels run in Triton's interpreter. Timings are filed under 'interpreter', not a GPU.")
     if fault := interpreter_fault():
         say(f"warning: {fault}")
     os.environ["TRITON_INTERPRET"] = "1"

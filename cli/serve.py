@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tiletune.cli import options
+from tiletune.cli.machine import open_for_writing
 from tiletune.cli.output import print_json, say
 from tiletune.client.probe import missing_library
 from tiletune.core.addresses import is_loopback
@@ -35,7 +36,7 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")
 def serve(host: Host = HOST, port: Port = PORT, db: options.Database = None, as_json: options.Json = False) -> None:
     """Run the service."""
     with _listen(host, port) as listener:
-        _serve(listener, _open(db), as_json)
+        _serve(listener, open_for_writing(db), as_json)
 
 
 def up(
@@ -47,19 +48,11 @@ def up(
 ) -> None:
     """Run the service and a worker per GPU, and queue the starter suite."""
     with _listen(host, port) as listener:
-        store = _open(db)
+        store = open_for_writing(db)
         if reason := missing_library():
             say(f"No worker is started: {reason}.")
         with contextlib.nullcontext() if reason else _workers(str(store.database.path), modules or []):
             _serve(listener, store, as_json)
-
-
-def _open(db: str | None) -> "Store":
-    from tiletune.store import Store
-
-    store = Store(db)
-    store.database.check_writable()
-    return store
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -29,7 +29,10 @@ def tune(
     shapes: Annotated[Path | None, typer.Option(help="A CSV or JSON file of shapes.")] = None,
     suite: Annotated[str | None, typer.Option(help="A named set of shapes; `tiletune kernels` lists them.")] = None,
     strategy: Annotated[str, typer.Option(help=f"One of {', '.join(STRATEGIES)}.")] = DEFAULT_STRATEGY,
-    budget: Annotated[int | None, typer.Option(help="Configs per shape, earlier trials included. Default: 64.")] = None,
+    budget: Annotated[
+        int | None,
+        typer.Option(help="Configs per shape, earlier trials included. Default: 128, or 64 near a tuned shape."),
+    ] = None,
     seconds: Annotated[float | None, typer.Option(help="Time for the search of each shape.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="Seeds the search and the inputs.")] = 0,
     fresh: Annotated[bool, typer.Option("--fresh", help="Measure again what is stored already.")] = False,
@@ -43,25 +46,18 @@ def tune(
     machine.require_libraries()
     start_fork_server()  # It imports torch while this process does.
 
-    from tiletune.store import Store
     from tiletune.tuner.compile_pool import CompilePool
     from tiletune.tuner.sweep import Options
     from tiletune.tuner.tuner import Tuner
 
     settings, given, modules = Options(strategy, budget, seconds, seed, fresh), options.assignments(axes), modules or []
-    store = Store(db)
-    store.database.check_writable()
-    gpus = machine.choose_backend()
-    if gpu >= max(gpus, 1):
-        raise BadInput(f"there is no GPU {gpu}: this machine has {gpus}; `tiletune doctor` lists them")
+    store = machine.open_for_writing(db)
 
     with (
         contextlib.closing(CompilePool(modules, trial_seconds)) as pool,
         contextlib.closing(Tuner(store, pool, modules, gpu, trial_seconds)) as tuner,
     ):
-        tuner.start()
-        if gpus:
-            pool.warm_up()
+        gpus = machine.count_gpus(tuner)
         work = _work(machine.load_quietly(modules), kernel, given, shapes, suite and machine.suite_here(suite, gpus))
         for tunable, shape in work:
             tuner.check_fits(tunable, shape)

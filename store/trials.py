@@ -19,7 +19,7 @@ from tiletune.store.models import FinalsRow, ProblemRow, TrialRow, WinnerRow
 HINTING_PROBLEMS = 3
 HINTS_PER_PROBLEM = 4
 # A hint costs one trial, so it may come from farther away than a served config.
-HINTING_RATIO = 64
+HINTING_RATIO = 8
 
 
 def add_trials(

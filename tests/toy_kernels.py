@@ -16,10 +16,11 @@ SLOW, FAST = 16, 1024
 
 @triton.constexpr_function
 def harm_the_compiler(fault):
+    # Triton refuses a direct reference to a function that is not its own.
     if fault == "compiler_abort":
-        os.abort()
+        getattr(os, "abort")()  # noqa: B009
     if fault == "compiler_overrun":
-        time.sleep(60)
+        getattr(time, "sleep")(60)  # noqa: B009
     return 0
 
 

@@ -1,6 +1,7 @@
 """Checks and times configs. Lives in the measuring process, the only one that opens the GPU."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from tiletune.core.records import Run, Status, Trial
 from tiletune.core.values import Config, Shape, canonical, describe
 from tiletune.tuner import card
 from tiletune.tuner.case import Case
-from tiletune.tuner.compiling import Launches, hash_triton, watch_launches
+from tiletune.tuner.compiling import Launches, build_driver, hash_triton, watch_launches
 from tiletune.tuner.processes import explain
 from tiletune.tuner.timing import Uncapturable
 
@@ -25,15 +26,22 @@ class Machine(NamedTuple):
     device: Device
     run: Run
     memory: int
+    gpus: int
 
 
 class Bench:
     def __init__(self, modules: Sequence[str], gpu: int) -> None:
-        load_kernels(modules)
+        if gpu >= max(gpu_count(), 1):
+            raise BadInput(f"there is no GPU {gpu}: this machine has {gpu_count()}; `tiletune doctor` lists them")
+        if not gpu_count():
+            os.environ["TRITON_INTERPRET"] = "1"
         self._device = torch.device("cuda", gpu) if gpu_count() else torch.device("cpu")
-        self._card = "interpreter"
+        load_kernels(modules)
+        self._card, self._chores = "interpreter", []
         if self._device.type == "cuda":
-            threading.Thread(target=hash_triton, daemon=True).start()
+            for chore in (hash_triton, build_driver):
+                self._chores.append(threading.Thread(target=chore, daemon=True))
+                self._chores[-1].start()
             self._card = f"GPU-{torch.cuda.get_device_properties(gpu).uuid}"
         else:
             torch.set_num_threads(1)
@@ -47,7 +55,7 @@ class Bench:
         )
         toolkit = torch.version.cuda or torch.version.hip or "none"
         run = Run(self._card, card.driver_version() or "unknown", str(torch.__version__), toolkit)
-        return Machine(probe(self._device.index), run, memory)
+        return Machine(probe(self._device.index), run, memory, gpu_count())
 
     def load(self, kernel: str, shape: Shape, seed: int, method: str) -> None:
         self._case = None
@@ -55,6 +63,8 @@ class Bench:
             torch.cuda.set_device(self._device)
         with _setting_up(kernel, shape):
             self._case = Case(find_kernel(kernel), shape, self._device, seed, method)
+        for chore in self._chores:
+            chore.join()
 
     def compute_reference(self) -> None:
         with _setting_up(self.case.tunable.name, self.case.shape):

@@ -65,12 +65,13 @@ class Case:
             return [watch.sample(watch.prepare(call, 1))]
         if not self._launches:
             # Fixed for the shape, so that a graph's own overhead weighs the same on every config.
-            each_us = watch.sample(watch.prepare(call, 1))
+            each_us = min(watch.samples(watch.prepare(call, 1), 3))
             self._launches = min(SEARCH_LAUNCHES, watch.launches_for(SEARCH_SAMPLE_US, each_us))
         burst = watch.prepare(call, self._launches)
-        samples = [watch.sample(burst) for _ in range(2)]
+        # After a capture the host is slow to queue the first sample, and the GPU's wait would be timed.
+        samples = watch.samples(burst, 3)[1:]
         if min(samples) <= CLEAR_LOSS * self._best_us:
-            samples += [watch.sample(burst) for _ in range(SEARCH_SAMPLES - 2)]
+            samples += watch.samples(burst, SEARCH_SAMPLES - 2)
             self._best_us = min(self._best_us, sorted(samples)[SEARCH_SAMPLES // 2])
         return samples
 

@@ -125,6 +125,13 @@ def hash_triton() -> None:
     getattr(cache, "triton_key", lambda: None)()
 
 
+def build_driver() -> None:
+    """Triton compiles a C module for its driver on first use. Doing so early opens no GPU."""
+    import triton
+
+    triton.runtime.driver.active  # noqa: B018
+
+
 def _find(path: str) -> Any:
     from triton.runtime.jit import JITFunction
 

@@ -4,6 +4,7 @@ Triton is left to each process: whether it interprets is fixed when it is import
 """
 
 import contextlib
+import gc
 import signal
 
 from tiletune.core.lifetime import end_with_parent
@@ -11,5 +12,9 @@ from tiletune.core.lifetime import end_with_parent
 end_with_parent(signal.SIGKILL)
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 
+gc.disable()
 with contextlib.suppress(Exception):  # The processes report a broken torch themselves.
     import torch  # noqa: F401
+# Collecting these objects would find nothing, and would copy their pages into every fork.
+gc.freeze()
+gc.enable()

@@ -14,9 +14,12 @@ from tiletune.core.values import Config, Shape, describe
 from tiletune.tuner.ledger import Ledger
 from tiletune.tuner.runner import Runner, check_hash
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES, strategy_named
+from tiletune.tuner.search.ordered import Backwards
 from tiletune.tuner.shapes import awkward_twin
 
-DEFAULT_BUDGET = 64
+# Spaces have lone optima that only a wide search finds. Once a neighbour has found them, its hints pass them on.
+FIRST_BUDGET = 128
+HINTED_BUDGET = 64
 FINALS_ROUNDS = 21
 INTERPRETER_ROUNDS = 3
 _LONGEST_QUEUE = 256
@@ -27,7 +30,7 @@ _LEARNING_QUEUE = (4, 16)
 class Options:
     strategy: str = DEFAULT_STRATEGY
     budget: int | None = None
-    """Configs per shape, counting those measured before. None: all for `exhaustive` or with `seconds`, else 64."""
+    """Configs per shape, counting those measured before. None: the default, or all for `exhaustive` and `seconds`."""
     seconds: float | None = None
     """For the search of each shape."""
     seed: int = 0
@@ -41,9 +44,9 @@ class Options:
         if self.seconds is not None and not self.seconds > 0:
             raise BadInput(f"the time budget must be above 0 seconds, not {self.seconds}")
 
-    def configs_to_try(self, available: int) -> int:
+    def configs_to_try(self, available: int, hinted: bool) -> int:
         unlimited = self.strategy == "exhaustive" or self.seconds is not None
-        return min(available, self.budget or (available if unlimited else DEFAULT_BUDGET))
+        return min(available, self.budget or (available if unlimited else HINTED_BUDGET if hinted else FIRST_BUDGET))
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,8 @@ class Sweep:
 
     def _search(self, compilers: int) -> None:
         ledger, runner, options = self._ledger, self._runner, self._options
-        total = options.configs_to_try(len(ledger.configs))
+        hints = [i for config in self._results.hints(self._problem) if (i := ledger.index(config)) is not None]
+        total = options.configs_to_try(len(ledger.configs), bool(hints))
         first = [0] if 0 not in ledger.latest else []
         unspent = total - len(ledger.latest) - len(first)
         first += ledger.worth_retrying()
@@ -114,8 +118,7 @@ class Sweep:
         # Where everything will be tried, there is nothing to learn, and the queue can be long.
         tries_all = total == len(ledger.configs) and options.seconds is None
         queue = _LONGEST_QUEUE if tries_all else max(_LEARNING_QUEUE[0], min(compilers, _LEARNING_QUEUE[1]))
-        hints = [i for config in self._results.hints(self._problem) if (i := ledger.index(config)) is not None]
-        strategy = strategy_named("exhaustive" if tries_all else options.strategy)(ledger.configs, options.seed, hints)
+        strategy = (Backwards if tries_all else strategy_named(options.strategy))(ledger.configs, options.seed, hints)
         for index in ledger.latest:
             strategy.tell(index, ledger.time_us(index))
 

@@ -40,6 +40,7 @@ class Stopwatch:
         self.method, self._original, self._mutates = method, inputs, mutates
         self._flush: torch.Tensor | None = None
         self._pool_holder: torch.cuda.CUDAGraph | None = None
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._last_busy = 0.0
         size, copies = max(1, input_bytes(inputs)), 1
         if method != "interpreter":
@@ -67,30 +68,40 @@ class Stopwatch:
         return Burst(self._capture(run).replay if self.method == "graph" else run, launches)
 
     def sample(self, burst: Burst) -> float:
+        return self.samples(burst, 1)[0]
+
+    def samples(self, burst: Burst, count: int) -> list[float]:
         """Microseconds per launch."""
         if self.method == "interpreter":
-            self._reset(burst)
-            started = time.perf_counter()
-            burst.run()
-            return (time.perf_counter() - started) * 1e6 / burst.launches
+            return [self._sample_on_host(burst) for _ in range(count)]
         if (now := time.monotonic()) - self._last_busy > _IDLE_SECONDS:
             while time.monotonic() < now + _WARM_UP_SECONDS:
-                self._reset(burst)
-                burst.run()
+                self._run_untimed(burst)
                 torch.cuda.synchronize()
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        # The GPU is still busy with an untimed burst while the host queues the timed one, so it never waits.
-        self._reset(burst)
-        burst.run()
-        self._reset(burst)
-        if self._flush is not None:
-            self._flush.sum()  # Read, not written: evicting dirty lines would slow the launches down.
-        start.record()
-        burst.run()
-        end.record()
-        end.synchronize()
+        while len(self._events) < count:
+            self._events.append((_ready_event(), _ready_event()))
+        # Everything is queued behind an untimed burst, so that the GPU never waits for the host.
+        self._run_untimed(burst)
+        for start, end in self._events[:count]:
+            self._reset(burst)
+            if self._flush is not None:
+                self._flush.sum()  # Read, not written: evicting dirty lines would slow the launches down.
+            start.record()
+            burst.run()
+            end.record()
+        torch.cuda.synchronize()
         self._last_busy = time.monotonic()
-        return float(max(start.elapsed_time(end), 1e-6)) * 1e3 / burst.launches
+        return [max(start.elapsed_time(end), 1e-6) * 1e3 / burst.launches for start, end in self._events[:count]]
+
+    def _sample_on_host(self, burst: Burst) -> float:
+        self._reset(burst)
+        started = time.perf_counter()
+        burst.run()
+        return (time.perf_counter() - started) * 1e6 / burst.launches
+
+    def _run_untimed(self, burst: Burst) -> None:
+        self._reset(burst)
+        burst.run()
 
     def _reset(self, burst: Burst) -> None:
         for copy in self.copies[: burst.launches] if self._mutates else ():
@@ -114,3 +125,9 @@ class Stopwatch:
         # Graphs never overlap and their results are dropped, so one pool serves them all.
         self._pool_holder = self._pool_holder or graph
         return graph
+
+
+def _ready_event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()  # torch creates the driver's event on first use, which must not happen while timing.
+    return event

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from tiletune.client.declaration import Tunable
@@ -28,14 +28,14 @@ class Tuner:
     def __init__(self, results: Results, pool: CompilePool, modules: Sequence[str], gpu: int, seconds: float) -> None:
         self.results, self._pool, self._seconds = results, pool, seconds
         self._bench = Disposable("tiletune.tuner.bench:Bench", modules, gpu)
+        # In the background, so that the caller's own imports overlap the start of the processes.
+        starter = ThreadPoolExecutor(1)
+        self._probing = starter.submit(self._start)
+        starter.shutdown(wait=False)
 
-    @cached_property
+    @property
     def machine(self) -> "Machine":
-        try:
-            machine: Machine = self._bench.call("describe", seconds=START_SECONDS)
-        except CallFailed as failure:
-            raise TiletuneError(f"cannot probe the GPU: {failure}; run `tiletune doctor`") from failure
-        return machine
+        return self._probing.result()
 
     def check_fits(self, tunable: Tunable, shape: Shape) -> None:
         check_fits(tunable, shape, self.machine.device, self.machine.memory)
@@ -48,12 +48,13 @@ class Tuner:
         def new_runner(for_shape: Shape, seed: int) -> Runner:
             return Runner(self._bench, self._pool, device, tunable, for_shape, seed, self._seconds, watcher.poll)
 
-        problem = Problem(tunable.name, shape, device, tunable.build)
-        with contextlib.nullcontext() if device == INTERPRETER else card_lock(run.card, watcher.waiting_for_card):
-            return Sweep(tunable, problem, run, self.results, new_runner, options, watcher).run(self._pool.size)
+        def while_waiting() -> None:
+            self.rest()  # Else the tuner that holds the card would see it as shared.
+            watcher.waiting_for_card()
 
-    def start(self) -> None:
-        self._bench.start()
+        problem = Problem(tunable.name, shape, device, tunable.build)
+        with contextlib.nullcontext() if device == INTERPRETER else card_lock(run.card, while_waiting):
+            return Sweep(tunable, problem, run, self.results, new_runner, options, watcher).run(self._pool.size)
 
     def rest(self) -> None:
         """Gives the GPU's memory back until the next shape."""
@@ -62,3 +63,12 @@ class Tuner:
     def close(self) -> None:
         """May be called from another thread; a sweep in flight raises `Stopped`."""
         self._bench.close()
+
+    def _start(self) -> "Machine":
+        try:
+            machine: Machine = self._bench.call("describe", seconds=START_SECONDS)
+        except CallFailed as failure:
+            raise TiletuneError(f"cannot probe the GPU: {failure}; run `tiletune doctor`") from failure
+        if machine.gpus:
+            self._pool.warm_up()
+        return machine

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from tiletune.client.declaration import Tunable
+from tiletune.core.device import Device
 from tiletune.core.errors import TiletuneError
 from tiletune.core.jobs import Lease, Progress
 from tiletune.core.records import Trial
@@ -40,7 +41,7 @@ class _Attempt(Observer):
 
 
 class Worker:
-    def __init__(self, tuner: Tuner, tunables: Mapping[str, Tunable], after_job: Callable[[], None]) -> None:
+    def __init__(self, tuner: Tuner, tunables: Mapping[str, Tunable], after_job: Callable[[Device], None]) -> None:
         self._tuner, self._results, self._tunables, self._after_job = tuner, tuner.results, tunables, after_job
 
     def run(self, stop: threading.Event, until_idle: bool = False) -> None:
@@ -79,7 +80,7 @@ class Worker:
             log.info("job %d: %s", lease.job.id, "cancelled or taken over" if attempt.lost else "handed back")
             self._results.release(lease)
         else:
-            self._after_job()
+            self._after_job(self._tuner.machine.device)
             self._results.finish(lease, attempt.progress, "\n".join(errors) or None)
         finally:
             ended.set()

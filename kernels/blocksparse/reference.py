@@ -23,4 +23,4 @@ def to_dense(sparse: torch.Tensor, layout: torch.Tensor) -> torch.Tensor:
 
 def _as_blocks(dense: torch.Tensor, block: int) -> torch.Tensor:
     """A view as [batch, head, block row, block column, block, block]."""
-    return dense.unflatten(3, (-1, block)).unflatten(2, (-1, block)).transpose(3, 4)
+    return torch.unflatten(torch.unflatten(dense, 3, (-1, block)), 2, (-1, block)).transpose(3, 4)

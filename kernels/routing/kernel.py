@@ -75,12 +75,13 @@ def route_few(
     ids, weights, places = pick_experts(
         logits_ptr, given_ptr, tokens, live, token_stride, expert_stride, E, E_PAD, E_KEPT, K, K_PAD, SOFTMAX_FIRST
     )
+    # Summed before flattening: Triton 3.6 can miscompile the sum of a flattened tile that threads hold copies of.
+    used = tl.sum(tl.sum((ids >= 0).to(tl.int32), axis=1), axis=0)
     ids = tl.ravel(ids)
     task = tl.program_id(0)
     if task == HEIGHTS:
         keys = tl.where(ids >= 0, ids, E) * (BLOCK * K_PAD) + tl.arange(0, BLOCK * K_PAD)
         positions = tl.where(ids >= 0, tl.sum((keys[:, None] < keys[None, :]).to(tl.int32), axis=0), -1)
-        used = tl.sum((ids >= 0).to(tl.int32), axis=0)
         slots = _flat_slots(tokens, places, n_tokens, K)
         _write_positions(positions, slots, tl.ravel(weights), used, gates_ptr, slots_ptr, positions_ptr)
     else:

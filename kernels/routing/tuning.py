@@ -53,14 +53,16 @@ def _default(shape: Shape) -> Config:
     return {"LAUNCHES": 3, **blocks}
 
 
-def _make_inputs(shape: Shape, device: torch.device) -> tuple[torch.Tensor, int, bool]:
+def _make_inputs(shape: Shape, device: torch.device) -> tuple[torch.Tensor, int, bool, None, int, int]:
     # Real routers favour some experts.
     logits = torch.randn(shape["tokens"], shape["experts"], device=device)
     logits += 0.75 * torch.randn(shape["experts"], device=device)
     if shape["sm_first"]:
         # On a grid, probabilities either tie or differ by more than any rounding, so the picks are well defined.
         logits = logits.mul_(16).round_().div_(16).clamp_(-3, 5)
-    return logits.to(DTYPES[shape["dtype"]]), shape["topk"], shape["sm_first"]
+    # An odd shape ends in a padding row, so that the check of a finalist covers unused positions too.
+    n_rows = max(1, shape["tokens"] - shape["tokens"] % 2)
+    return logits.to(DTYPES[shape["dtype"]]), shape["topk"], shape["sm_first"], None, 1, n_rows
 
 
 def _bytes(shape: Shape) -> float:

@@ -18,7 +18,7 @@ def blocks_of(layout, block):
 
 
 def make(mode, transposes=(False,) * 3, layout=LAYOUT, block=16, free=20, dtype=torch.float32, *, device, batch=2):
-    """An operator, operands and the expected result, worked out block by block, apart from the package's own reference."""
+    """An operator, operands and the expected result, which does not rely on the package's own reference."""
     trans_a, trans_b, trans_c = transposes
     heads, stored = len(layout), (layout.shape[1] * block, layout.shape[2] * block)
     first, second = stored[::-1] if transposes[{"sdd": 2, "dsd": 0, "dds": 1}[mode]] else stored

@@ -47,6 +47,17 @@ def test_sampled_configs_pass_on_awkward_shapes_with_the_same_bits_each_time(dev
         assert find_difference(first, second, type(tunable.tolerance(shape))(0, 0)) is None, config
 
 
+@pytest.mark.parametrize("warps", [1, 2, 4, 8, 16])
+@pytest.mark.parametrize(("experts", "k"), [(32, 4), (8, 2), (128, 4), (24, 3)])
+def test_one_launch_routing_in_every_register_layout(device, warps, experts, k):
+    config, tunable = {"LAUNCHES": 1, "num_warps": warps}, find_kernel("routing")
+    for tokens in (2, 7, 17, 33):
+        logits = torch.randn(tokens, experts, device=device)
+        if tunable.allows(config, {"tokens": tokens, "experts": experts, "topk": k}):
+            result = poisoned(routing, logits, k, simulated_ep=2, config=config)
+            assert_same_leaves(result, routing_torch(logits, k, simulated_ep=2))
+
+
 def test_first_launches_inside_graph_capture(device):
     logits, a = torch.randn(300, 24, device=device), torch.randn(1, 1, 64, 128, device=device)
     op, precision = matmul(torch.ones(1, 2, 2), 32, "sdd", device, trans_b=True), PrecisionConfig(3.0)

@@ -29,3 +29,10 @@ class Random(Exhaustive):
 
     def _order(self, size: int, seed: int) -> Sequence[int]:
         return random.Random(seed).sample(range(size), size)
+
+
+class Backwards(Exhaustive):
+    """For a sweep that will try everything. Large tiles are declared last and compile slowest, so they start first."""
+
+    def _order(self, size: int, seed: int) -> Sequence[int]:
+        return range(size)[::-1]
