@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 COMMAND = [sys.executable, "-P", "-m", "tiletune.cli"]
 TOYS = ["--kernels", str(Path(__file__).with_name("toy_kernels.py"))]
@@ -43,6 +44,14 @@ def service(verb="serve", *arguments, **options):
         with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
             http.url, http.process = url, process
             yield http
+
+
+def has_ended(processes):
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return not any(map(is_alive, processes))
 
 
 def eventually(condition, seconds=180):

@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.harness import run_json
 from tests.conftest import HAS_GPU
-from tests.processes import TOYS, eventually, service
+from tests.processes import TOYS, eventually, has_ended, service
 
 
 def test_up_tunes_the_starter_suite_and_a_program_launches_the_served_configs(tmp_path):
@@ -45,4 +45,4 @@ def test_up_tunes_the_starter_suite_and_a_program_launches_the_served_configs(tm
         family = psutil.Process(http.process.pid).children(recursive=True)
 
     assert http.process.returncode == 0
-    eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in family), 30)
+    eventually(lambda: has_ended(family), 30)

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Makes a virtual environment with tiletune and its development tools. Usage: scripts/set_up.sh PYTHON FOLDER
+set -euo pipefail
+python=$1 venv=$2
+pip=("$venv/bin/python" -m pip --disable-pip-version-check)
+
+"$python" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tiletune needs Python 3.11; try make PYTHON=python3.11")'
+has_torch() { "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; }
+
+if [ ! -x "$venv/bin/python" ]; then
+  # A torch that is already installed spares a download of gigabytes.
+  "$python" -m venv $(has_torch "$python" && echo --system-site-packages) "$venv"
+fi
+
+torch=()
+if ! nvidia-smi -L >/dev/null 2>&1 && [ ! -e /dev/kfd ]; then
+  echo "No GPU found: kernels will run in Triton's interpreter, on tiny shapes."
+  if ! has_torch "$venv/bin/python"; then
+    cpu_build=$("${pip[@]}" index versions torch 2>/dev/null | grep -oE '[0-9.]+\+cpu' | sort -V | tail -n 1 || true)
+    if [ -n "$cpu_build" ] && printf '2.11\n%s\n' "$cpu_build" | sort -VC; then
+      torch=("torch==$cpu_build")
+    fi
+  fi
+fi
+echo "Installing into $venv ${torch[*]:-}"
+"${pip[@]}" install --quiet ${torch[@]+"${torch[@]}"} --editable '.[dev]'

@@ -1,0 +1,38 @@
+"""Made-up results for testing the rules. They are not measurements."""
+
+from tiletune.core import snapshot
+from tiletune.core.device import Device
+from tiletune.core.records import Build, Finals, Problem, Run, Status, Trial, Winner, now
+
+H200 = Device("NVIDIA H200", "sm_90", 132, 232448, 62914560)
+H100 = Device("NVIDIA H100 PCIe", "sm_90", 114, 232448, 52428800)
+BUILD = Build("3.6.0", "aaaa")
+RUN = Run("GPU-1", "580", "2.11", "13.0")
+SPECS = {spec.name: spec for spec in snapshot.shipped().kernels}
+DEFAULT = {"BLOCK": 1}
+
+
+def shape(rows=128, width=5760, dtype="bfloat16"):
+    return {"rows": rows, "width": width, "dtype": dtype}
+
+
+def problem(device=H200, build=BUILD, **axes):
+    return Problem("swiglu", shape(**axes), device, build)
+
+
+def winner(config, shared_memory=0, **where):
+    return Winner(problem(**where), config, 2.0, 3.0, shared_memory, now())
+
+
+def timed(config, *samples):
+    return Trial(config, Status.OK, samples, "graph", "cold", shared_memory=0)
+
+
+def finals(config):
+    return Finals((timed(config, 2.0, 2.0, 2.0), timed(DEFAULT, 3.0, 3.0, 3.0)), DEFAULT)
+
+
+def crown(store, config, **where):
+    tuned = problem(**where)
+    store.register(tuned.device, [SPECS["swiglu"]])
+    return store.add_finals(tuned, RUN, finals(config))

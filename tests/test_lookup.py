@@ -1,0 +1,89 @@
+import dataclasses
+
+import pytest
+
+from tests.records import BUILD, H100, H200, SPECS, shape, winner
+from tiletune.core.axes import Axis
+from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.lookup import Catalog
+from tiletune.core.records import Build
+
+
+def ask(winners, device=H200, build=(BUILD.triton, BUILD.source), **axes):
+    answers = Catalog(SPECS.values(), winners).candidates("swiglu", shape(**axes), device, *build)
+    return [(answer.match, answer.config and answer.config["id"]) for answer in answers]
+
+
+def test_the_five_tiers_in_order():
+    winners = [
+        winner({"id": 6}, device=H100, rows=256),
+        winner({"id": 5}, device=H100),
+        winner({"id": 4}, rows=512),
+        winner({"id": 3}, rows=64),
+        winner({"id": 2}, build=Build("3.9.0", "aaaa")),
+        winner({"id": 1}, rows=100),
+    ]
+    assert ask(winners) == [
+        ("exact", 1),
+        ("other_build", 2),
+        ("nearest_shape", 3),
+        ("nearest_shape", 4),
+        ("similar_device", 5),
+        ("similar_device", 6),
+        ("default", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("axes", "match"),
+    [
+        ({"rows": 65}, "exact"),
+        ({"width": 5762}, "nearest_shape"),
+        ({"rows": 512, "width": 1440}, "nearest_shape"),
+        ({"rows": 513}, "default"),
+        ({"width": 1438}, "default"),
+        ({"dtype": "float16"}, "default"),
+    ],
+)
+def test_how_far_a_shape_may_borrow(axes, match):
+    assert ask([winner({"id": 1})], **axes)[0][0] == match
+
+
+@pytest.mark.parametrize(
+    ("device", "match"),
+    [
+        (Device("nvidia_h200"), "exact"),
+        (Device(" NVIDIAH200 "), "exact"),
+        (Device("NVIDIA H200 NVL", "sm_90"), "similar_device"),
+        (dataclasses.replace(H200, multiprocessors=16), "similar_device"),
+        (Device("Small Hopper", "sm_90", shared_memory=101_376), "default"),
+        (Device("NVIDIA A100", "sm_80", shared_memory=166_912), "default"),
+        (Device("NVIDIA H200 NVL"), "default"),
+        (INTERPRETER, "default"),
+    ],
+)
+def test_which_devices_may_borrow(device, match):
+    assert ask([winner({"id": 1}, shared_memory=147_456)], device)[0][0] == match
+
+
+def test_interpreter_timings_are_never_served_to_a_gpu():
+    winners = [winner({"id": 1}, device=INTERPRETER)]
+    assert ask(winners, INTERPRETER)[0] == ("exact", 1)
+    assert ask(winners, H200) == ask(winners, Device("GPU", "interpreter")) == [("default", None)]
+
+
+def test_the_default_build_is_the_highest_triton_and_its_last_tuned_source():
+    builds = [Build("3.10.0", "old"), Build("3.10.0", "new"), Build("3.9.0", "newest")]
+    winners = [winner({"id": number}, build=build) for number, build in enumerate(builds)]
+    winners.append(winner({"id": 9}, device=INTERPRETER, build=Build("4.0.0", "other")))
+    assert ask(winners, build=(None, None))[:2] == [("exact", 1), ("other_build", 0)]
+    assert ask(winners, build=("3.9.0", None))[0] == ("exact", 2)
+    assert ask(winners, build=("3.11.0", "old"))[0] == ("other_build", 0)
+
+
+def test_winners_outlive_a_new_axis_with_a_default():
+    spec = SPECS["swiglu"]
+    grown = dataclasses.replace(spec, axes=(*spec.axes, Axis("fused", "bool", default=False)))
+    catalog = Catalog([grown], [winner({"id": 1})])
+    assert catalog.candidates("swiglu", grown.shape(shape()), H200)[0].match == "exact"
+    assert catalog.candidates("swiglu", grown.shape({**shape(), "fused": True}), H200)[0].match == "default"
