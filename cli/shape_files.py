@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,10 @@ from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape
 
 _DELIMITERS = ",;\t| "
+# Not every "#" starts a comment: a spreadsheet's errors look like #N/A.
+_COMMENT = re.compile(r"#(\s|[0-9]|$)")
+# Any other unknown column is refused, as it may be a misspelt axis that has a default.
+_REMARKS = {"name", "model", "label", "note", "notes", "comment", "comments", "remark", "remarks"}
 
 Record = tuple[str, list[tuple[str, Any]]]
 
@@ -20,7 +25,7 @@ def read_shapes(path: Path, spec: KernelSpec, supplied: Collection[str] = ()) ->
     """The axes of each entry, parsed. Axes in `supplied` come from elsewhere, so entries may lack them."""
     text = _read_text(path)
     try:
-        records = list(_json_records(text) if _looks_like_json(text) else _csv_records(text, spec))
+        records = list(_json_records(text) if _is_json(path, text) else _csv_records(text, spec))
         shapes = [_parse(record, spec, supplied) for record in records]
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
@@ -40,8 +45,8 @@ def _read_text(path: Path) -> str:
     return content.decode(json.detect_encoding(content), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
 
 
-def _looks_like_json(text: str) -> bool:
-    return "".join(text[:200].split()).startswith(("{", "[{", "[]", "[["))
+def _is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() == ".json" or "".join(text[:200].split()).startswith(("{", "[{", "[]", "[["))
 
 
 def _json_records(text: str) -> Iterator[Record]:
@@ -89,7 +94,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     try:
         for row in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells) and not _COMMENT.match(cells[0]):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise BadInput(f"line {reader.line_num}: not valid CSV ({error})") from error
@@ -100,7 +105,7 @@ def _parse(record: Record, spec: KernelSpec, supplied: Collection[str]) -> Shape
     spelling, shape = {_plain(axis.name): axis.name for axis in spec.axes}, {}
     try:
         for name, raw in pairs:
-            if raw not in ("", None):
+            if raw not in ("", None) and (_plain(name) in spelling or _plain(name) not in _REMARKS):
                 axis = spec.axis(spelling.get(_plain(name), name))
                 if axis.name in shape:
                     raise BadInput(f"axis {axis.name!r} is given twice")
@@ -111,7 +116,7 @@ def _parse(record: Record, spec: KernelSpec, supplied: Collection[str]) -> Shape
                 raise BadInput(f"missing axis {axis.name!r}; add it, or give {axis.name}=VALUE on the command line")
     except BadInput as error:
         raise BadInput(f"{place}: {error}") from error
-    return shape
+    return {axis.name: shape[axis.name] for axis in spec.axes if axis.name in shape}
 
 
 def _plain(name: str) -> str:

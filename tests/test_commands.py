@@ -168,3 +168,9 @@ def test_where_torch_and_triton_are_absent_the_service_works_and_tune_says_why_n
     assert "default" in run("best", *TINY, "--device", "x").stdout
     replayed = json.loads(run("replay", LANDSCAPE, "--budget", 1000, "--seed", 1, "--json").stdout)
     assert (replayed["fraction_of_best"], replayed["evaluations"]) == (1, replayed["space_size"])
+
+
+def test_the_example_kernel_is_tuned_and_then_served_to_its_own_program():
+    example = Path(__file__).parents[1] / "examples" / "scale.py"
+    tiletune_json("tune", "scale", "n=1000", "--kernels", example)
+    assert subprocess.check_output([sys.executable, example], text=True) == "exact 2000.0\n"
