@@ -13,6 +13,7 @@ from tiletune.core.jobs import Lease, Progress
 from tiletune.core.records import Trial
 from tiletune.core.values import describe
 from tiletune.tuner.processes import Stopped, explain
+from tiletune.tuner.search import DEFAULT_STRATEGY, strategy_named
 from tiletune.tuner.shapes import valid_shape
 from tiletune.tuner.sweep import Observer, Options
 from tiletune.tuner.tuner import Tuner
@@ -47,6 +48,7 @@ class Worker:
     def run(self, stop: threading.Event, until_idle: bool = False) -> None:
         device = self._tuner.machine.device
         self._results.register(device, [tunable.spec for tunable in self._tunables.values()])
+        strategy_named(DEFAULT_STRATEGY)  # Imports its libraries now, and not during the first job.
         log.info("worker ready on %s for %s", device.name, ", ".join(self._tunables))
         last_busy = time.monotonic()
         while not stop.is_set():
