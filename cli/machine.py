@@ -11,7 +11,7 @@ from tiletune.cli.output import say
 from tiletune.client import disk_cache
 from tiletune.client.declaration import Tunable
 from tiletune.client.probe import interpreter_fault, interpreting, missing_library
-from tiletune.client.registry import load_kernels
+from tiletune.client.registry import load_and_hash_kernels
 from tiletune.core import snapshot
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
@@ -52,7 +52,7 @@ def count_gpus(tuner: "Tuner") -> int:
 def load_quietly(modules: Sequence[str]) -> dict[str, Tunable]:
     """Whatever a module prints on import must not end up in the JSON on stdout."""
     with contextlib.redirect_stdout(sys.stderr):
-        return load_kernels(modules)
+        return load_and_hash_kernels(modules)
 
 
 def suite_here(suite: str, gpus: int) -> str:

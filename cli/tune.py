@@ -138,7 +138,7 @@ def _report(
         ]
         print_table(("shape", "default µs", "best µs", "speed-up", "trials", "best config"), rows, device)
     for reason in sorted({entry["disturbed"] for entry in entries if entry["disturbed"]}):
-        say(f"warning: timings may be off, as {reason}; tune again when the card is free")
+        say(f"warning: timings may be off, as {reason}; tune again with --fresh when the card is free")
     for _, _, error in failures:
         say(f"error: {error}")
 

@@ -5,11 +5,13 @@ and in Triton's interpreter.
 """
 
 import ast
+import contextlib
+import functools
 import hashlib
 import inspect
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from types import ModuleType
 from typing import Any
 
@@ -19,51 +21,65 @@ _MISSING = object()
 
 
 def code_hash(*roots: Any) -> str:
-    """Follows Triton functions everywhere, and Python functions and classes within the roots' own packages."""
-    packages = {_package(_unwrap(root)) for root in roots}
+    """Follows all code but that of Python, torch, Triton and numpy, and tiletune's only for its own kernels."""
+    foreign = _FOREIGN_PACKAGES | ({"tiletune"} - {_package(root) for root in roots})
     digest = hashlib.sha256()
-    waiting, seen = list(roots), set()
+    waiting, seen = list(roots), {}
     while waiting:
-        code = _unwrap(waiting.pop(0))
-        if id(code) in seen:
+        value = waiting.pop(0)
+        if id(value) in seen:
             continue
-        seen.add(id(code))
-        tree = _parse(code)
-        if tree is None:
-            digest.update(getattr(code, "__qualname__", type(code).__qualname__).encode())
-            continue
-        digest.update(_serialise(tree).encode())
-        for name, value in _references(tree, _scope(code)):
-            if (constant := _constant(value, name.isupper())) is not None:
-                digest.update(f"{name}={constant}".encode())
-            elif _is_followed(value, packages):
-                waiting.append(value)
-            elif isinstance(value, dict | tuple | list) and name.isupper():
-                entries = value.values() if isinstance(value, dict) else value
-                waiting.extend(entry for entry in entries if _is_followed(entry, packages))
+        seen[id(value)] = value  # Kept alive, so that its id is not used again.
+        if not (inspect.isfunction(value) or inspect.isclass(value)):
+            if isinstance(value, functools.partial):
+                digest.update(
+                    ascii([_constant(each, True) for each in (*value.args, *value.keywords.items())]).encode()
+                )
+            waiting += _parts(value, foreign)
+        elif hasattr(value, "__wrapped__"):
+            waiting.append(value.__wrapped__)
+        elif _package(value) in foreign or (tree := _parse(value)) is None:
+            digest.update(value.__qualname__.encode() if any(value is root for root in roots) else b"")
+        else:
+            digest.update(_serialise(tree).encode())
+            for name, used in _references(tree, {**_scope(value), **_imports(tree, value, foreign)}):
+                if (constant := _constant(used, name.isupper())) is not None:
+                    digest.update(f"{name}={constant}".encode())
+                else:
+                    waiting.append(used)
     return digest.hexdigest()[:16]
 
 
-def _unwrap(value: Any) -> Any:
-    """The Python function inside Triton's wrappers, decorators and partial applications."""
-    for attribute in ("fn", "__wrapped__", "func", "__func__"):
-        if not inspect.isclass(value) and callable(inner := getattr(value, attribute, None)):
-            return _unwrap(inner)
-    return value
+def _parts(value: Any, foreign: Set[str]) -> list[Any]:
+    """What may lead to more code, in something that is not code itself."""
+    if isinstance(value, dict | tuple | list):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if _package(type(value)) == "triton":
+        return [getattr(value, "fn", None)]
+    if _package(type(value)) in foreign:
+        return [getattr(value, "__wrapped__", None)] if callable(value) else []
+    return [type(value), *getattr(value, "__dict__", {}).values()]
 
 
 def _package(code: Any) -> str:
     return (getattr(code, "__module__", None) or "").partition(".")[0]
 
 
-def _is_followed(value: Any, packages: set[str]) -> bool:
-    if isinstance(value, ModuleType) or _package(type(value)) == "torch":
-        return False
-    code = _unwrap(value)
-    if not (inspect.isfunction(code) or inspect.isclass(code)):
-        return False
-    is_triton_function = _package(type(value)) == "triton"
-    return _package(code) in packages or (is_triton_function and _package(code) not in _FOREIGN_PACKAGES)
+def _imports(tree: ast.AST, code: Any, foreign: Set[str]) -> dict[str, Any]:
+    """The names that import statements inside the code bind."""
+    package = getattr(sys.modules.get(code.__module__), "__package__", None)
+    names: dict[str, Any] = {"__package__": package}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            source = node.names[0].name if isinstance(node, ast.Import) else "" if node.level else node.module or ""
+            if source.partition(".")[0] not in foreign:
+                with contextlib.suppress(Exception):  # An optional import may fail.
+                    exec(ast.unparse(node), names)
+    return {name: value for name, value in names.items() if not name.startswith("__")}
 
 
 def _parse(code: Any) -> ast.AST | None:
@@ -80,8 +96,11 @@ def _parse(code: Any) -> ast.AST | None:
 
 def _scope(code: Any) -> Mapping[str, Any]:
     if inspect.isclass(code):
-        return vars(sys.modules[code.__module__])
-    scope = {**code.__globals__, **inspect.getclosurevars(code).nonlocals}
+        return getattr(sys.modules.get(code.__module__), "__dict__", {})
+    scope = dict(code.__globals__)
+    for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Not assigned yet.
+            scope[name] = cell.cell_contents
     local_names = {*code.__code__.co_varnames, *code.__code__.co_cellvars}
     return {name: value for name, value in scope.items() if name not in local_names}
 

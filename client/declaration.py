@@ -1,5 +1,6 @@
 """The one place where a kernel is declared tunable."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from tiletune.client.code_hash import code_hash
 from tiletune.core import grids
 from tiletune.core.axes import Axis
+from tiletune.core.errors import BadInput
 from tiletune.core.records import Build
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config, Shape, canonical
@@ -50,6 +52,15 @@ class Tunable:
     """Whether the inputs are in L2 when real programs launch it."""
     suites: Mapping[str, Sequence[grids.Grid]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if isinstance(self.space, Mapping) or not all(isinstance(grid, Mapping) for grid in self.space):
+            raise BadInput(f"the space of kernel {self.name!r} must be a list of dicts")
+        for grid in self.space:
+            for name, values in grid.items():
+                if isinstance(values, str) or not isinstance(values, Sequence):
+                    raise BadInput(f"parameter {name!r} of kernel {self.name!r} must have a list of values")
+                self._check_scalars(name, values)
+
     @cached_property
     def spec(self) -> KernelSpec:
         return KernelSpec(self.name, tuple(self.axes), self.summary)
@@ -60,10 +71,24 @@ class Tunable:
 
         return Build(triton.__version__, code_hash(self.launch))
 
+    @cached_property
+    def check_source(self) -> str:
+        """A hash of the code that judges a config."""
+        return code_hash(self.reference, self.make_inputs)
+
     def allows(self, config: Config, shape: Shape) -> bool:
         return (grids.contains(self.space, config) and self.constraint(config, shape)) or config == self.default(shape)
 
     def configs(self, shape: Shape) -> list[Config]:
         """Every config for a shape, the default first."""
         candidates = [self.default(shape), *(c for c in grids.expand(self.space) if self.constraint(c, shape))]
+        for name, value in candidates[0].items():
+            self._check_scalars(name, [value])
         return list({canonical(config): config for config in candidates}.values())
+
+    def _check_scalars(self, name: str, values: Sequence[object]) -> None:
+        for value in values:
+            if not (
+                value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+            ):
+                raise BadInput(f"parameter {name!r} of kernel {self.name!r} has the value {value!r}; use JSON scalars")

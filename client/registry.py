@@ -37,6 +37,14 @@ def load_kernels(modules: Iterable[str] = ()) -> dict[str, Tunable]:
     return dict(sorted(_tunables.items()))
 
 
+def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Tunable]:
+    """Hashes are read from the source files, so they are taken before anyone can edit those."""
+    tunables = load_kernels(modules)
+    for tunable in tunables.values():
+        _ = tunable.build, tunable.check_source
+    return tunables
+
+
 def find_kernel(name: str, modules: Iterable[str] = ()) -> Tunable:
     if name not in _tunables and name not in load_kernels(modules):
         raise unknown_kernel(name, _tunables)

@@ -14,7 +14,7 @@ from tiletune.core import snapshot
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.lookup import Catalog
-from tiletune.core.records import Winner
+from tiletune.core.records import Fault, Winner
 from tiletune.core.snapshot import Snapshot
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import canonical
@@ -27,10 +27,11 @@ _REQUEST_SECONDS = 30.0
 class Loaded(NamedTuple):
     specs: Sequence[KernelSpec]
     winners: Sequence[Winner]
+    faults: Sequence[Fault]
     device: Device
 
     def catalog(self, *local_specs: KernelSpec) -> Catalog:
-        return Catalog([*self.specs, *local_specs], self.winners)
+        return Catalog([*self.specs, *local_specs], self.winners, self.faults)
 
 
 def load(device: Device, url: str | None) -> Loaded:
@@ -85,7 +86,8 @@ def _merge(device: Device, sources: Sequence[Sequence[Snapshot]]) -> Loaded:
     if device.arch is None:
         known = [each.device for each in snapshots if each.device and each.device.key == device.key]
         device = next((dataclasses.replace(facts, name=device.name) for facts in known if facts.arch), device)
-    return Loaded(list(specs.values()), list(winners.values()), device)
+    faults = [fault for each in snapshots for fault in each.faults]
+    return Loaded(list(specs.values()), list(winners.values()), faults, device)
 
 
 def _slot(winner: Winner, specs: dict[str, KernelSpec]) -> object:

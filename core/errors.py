@@ -15,5 +15,9 @@ class NotFound(BadInput):
     """The caller named something that does not exist."""
 
 
+class CodeChanged(TiletuneError):
+    """This process has other kernel code than the processes that it starts, so it must not record their results."""
+
+
 def unknown_kernel(name: str, known: Iterable[str]) -> NotFound:
     return NotFound(f"unknown kernel {name!r}; known kernels: {', '.join(sorted(known)) or 'none'}")

@@ -9,9 +9,9 @@ from typing import Any
 
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput, unknown_kernel
-from tiletune.core.records import Build, Winner
+from tiletune.core.records import Build, Fault, Problem, Winner
 from tiletune.core.spec import KernelSpec
-from tiletune.core.values import Config, Shape
+from tiletune.core.values import Config, Shape, canonical
 
 FARTHEST_RATIO = 4
 
@@ -58,12 +58,16 @@ def distance(spec: KernelSpec, a: Shape, b: Shape, farthest: float = FARTHEST_RA
 class Catalog:
     """Winners, indexed for lookups."""
 
-    def __init__(self, specs: Iterable[KernelSpec], winners: Iterable[Winner]) -> None:
+    def __init__(self, specs: Iterable[KernelSpec], winners: Iterable[Winner], faults: Iterable[Fault] = ()) -> None:
         self.specs = {spec.name: spec for spec in specs}
         self._families: dict[tuple[Any, ...], list[tuple[Shape, Winner]]] = defaultdict(list)
         self._builds: dict[tuple[str, str], dict[Build, float]] = defaultdict(dict)
         for winner in winners:
             self._add(winner)
+        self._faults: dict[tuple[str, Build, str], list[Fault]] = defaultdict(list)
+        for fault in faults:
+            if (bucket := self._bucket(fault.problem)) is not None:
+                self._faults[fault.problem.kernel, fault.problem.build, canonical(bucket)].append(fault)
 
     def spec(self, kernel: str) -> KernelSpec:
         if kernel not in self.specs:
@@ -77,24 +81,30 @@ class Catalog:
         spec = self.spec(kernel)
         bucket = spec.bucket(shape)
         build = self._build(kernel, device, triton, source)
+        faults = self._faults.get((kernel, build, canonical(bucket)), ()) if self._faults else ()
+        barred = [fault.config for fault in faults if device.is_same_model(fault.problem.device)]
         ranked = []
         for tuned_bucket, winner in self._families.get(_family(spec, shape), ()):
             gap = distance(spec, bucket, tuned_bucket)
             match = None if gap is None else _tier(winner, device, build, gap)
-            if match is not None:
+            if match is not None and winner.config not in barred:
                 ranked.append(((_TIERS.index(match), gap, *_preference(winner, device, build)), match, winner))
         ranked.sort(key=lambda entry: entry[0])
         return [*(_answer(match, winner) for _, match, winner in ranked), Answer(kernel, Match.DEFAULT)]
 
-    def _add(self, winner: Winner) -> None:
-        problem = winner.problem
+    def _bucket(self, problem: Problem) -> Shape | None:
         try:
             spec = self.spec(problem.kernel)
-            # Parsed again, so that a winner stays valid when its kernel gains an axis with a default.
-            shape = spec.shape(problem.shape)
+            # Parsed again, so that a result stays valid when its kernel gains an axis with a default.
+            return spec.bucket(spec.shape(problem.shape))
         except BadInput:
+            return None
+
+    def _add(self, winner: Winner) -> None:
+        problem, bucket = winner.problem, self._bucket(winner.problem)
+        if bucket is None:
             return
-        self._families[_family(spec, shape)].append((spec.bucket(shape), winner))
+        self._families[_family(self.specs[problem.kernel], bucket)].append((bucket, winner))
         builds = self._builds[problem.kernel, problem.device.key]
         builds[problem.build] = max(builds.get(problem.build, 0), winner.tuned_at.timestamp())
 

@@ -59,6 +59,11 @@ class Status(StrEnum):
     CRASH = "crash"
     TIMEOUT = "timeout"
 
+    @property
+    def is_fault(self) -> bool:
+        """Whether serving such a config could harm a program. One that Triton refuses is merely skipped."""
+        return self in (Status.WRONG, Status.CRASH)
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -94,6 +99,16 @@ class Finals:
     default: Config
     incumbent: Config | None = None
     id: str = field(default_factory=new_id)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A config that was wrong or crashed on a problem, and has not passed it since."""
+
+    problem: Problem
+    config: Config
+    status: Status
+    check: str
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tiletune.core.device import Device
 from tiletune.core.jobs import Lease, Progress
-from tiletune.core.records import Finals, Problem, Run, Trial, Winner
+from tiletune.core.records import Fault, Finals, Problem, Run, Trial, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config
 
@@ -18,8 +18,8 @@ class History:
     trials: Sequence[Trial]
     """From searches, without those of finals."""
     finals: Sequence[Finals]
-    wrong: Sequence[Trial]
-    """Wrong results on any shape of the problem's bucket."""
+    faults: Sequence[Fault]
+    """On any shape of the problem's bucket."""
     incumbent: Config | None
 
 
@@ -32,7 +32,7 @@ class Results(Protocol):
         """The best configs of neighbouring shapes, other builds and similar devices, most promising first."""
 
     def add_trials(self, problem: Problem, run: Run, trials: Sequence[Trial], /) -> None:
-        """Adding a trial twice stores it once. A wrong result withdraws that config as its bucket's winner."""
+        """Adding a trial twice stores it once. A fault withdraws that config as its bucket's winner."""
 
     def add_finals(self, problem: Problem, run: Run, finals: Finals) -> Winner | None:
         """Makes the winner of these finals the bucket's. Finals that are stored already may be given again."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tiletune.core.axes import Axis
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
-from tiletune.core.records import Build, Problem, Winner
+from tiletune.core.records import Build, Fault, Problem, Status, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import canonical
 
@@ -27,6 +27,7 @@ class Snapshot:
     winners: Sequence[Winner] = ()
     device: Device | None = None
     """The device that the winners were chosen for, with all that is known of it."""
+    faults: Sequence[Fault] = ()
 
 
 def encode(snapshot: Snapshot, indent: int | None = None) -> bytes:
@@ -36,6 +37,7 @@ def encode(snapshot: Snapshot, indent: int | None = None) -> bytes:
         "device": snapshot.device and dataclasses.asdict(snapshot.device),
         "kernels": [dataclasses.asdict(spec) for spec in sorted(snapshot.kernels, key=lambda spec: spec.name)],
         "winners": sorted((_winner_to_json(winner) for winner in snapshot.winners), key=canonical),
+        "faults": sorted((_flatten(fault) for fault in snapshot.faults), key=canonical),
     }
     return json.dumps(document, indent=indent, allow_nan=False).encode() + b"\n"
 
@@ -50,6 +52,7 @@ def decode(content: bytes) -> Snapshot:
                 kernels=[spec_from_json(spec) for spec in document["kernels"]],
                 winners=[_winner_from_json(winner) for winner in document["winners"]],
                 device=_known_fields(Device, document["device"]) if document.get("device") else None,
+                faults=[_fault_from_json(fault) for fault in document.get("faults", ())],
             )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BadInput(f"not a tiletune snapshot ({type(error).__name__}: {error})") from error
@@ -69,18 +72,30 @@ def spec_from_json(data: dict[str, Any]) -> KernelSpec:
     return KernelSpec(_typed(data["name"], str), tuple(axes), data["summary"])
 
 
+def _flatten(record: Winner | Fault) -> dict[str, Any]:
+    fields = dataclasses.asdict(record)
+    return {**fields.pop("problem"), **fields}
+
+
 def _winner_to_json(winner: Winner) -> dict[str, Any]:
-    fields = dataclasses.asdict(winner)
-    return {**fields.pop("problem"), **fields, "tuned_at": winner.tuned_at.isoformat()}
+    return {**_flatten(winner), "tuned_at": winner.tuned_at.isoformat()}
 
 
-def _winner_from_json(data: dict[str, Any]) -> Winner:
+def _problem_from_json(data: dict[str, Any]) -> Problem:
     build = Build(_typed(data["build"]["triton"], str), _typed(data["build"]["source"], str))
     device = _known_fields(Device, data["device"])
     _typed(device.name, str)
     _typed(device.multiprocessors, int)
+    return Problem(_typed(data["kernel"], str), _typed(data["shape"], dict), device, build)
+
+
+def _fault_from_json(data: dict[str, Any]) -> Fault:
+    return Fault(_problem_from_json(data), _typed(data["config"], dict), Status(data["status"]), data["check"])
+
+
+def _winner_from_json(data: dict[str, Any]) -> Winner:
     return Winner(
-        problem=Problem(_typed(data["kernel"], str), _typed(data["shape"], dict), device, build),
+        problem=_problem_from_json(data),
         config=_typed(data["config"], dict),
         time_us=float(data["time_us"]),
         default_time_us=None if data["default_time_us"] is None else float(data["default_time_us"]),

@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 
 from tiletune.core.device import Device, normal_arch
 from tiletune.core.lookup import Answer, Catalog
-from tiletune.core.records import Winner
+from tiletune.core.records import Fault, Winner
 from tiletune.core.snapshot import Snapshot
 from tiletune.core.spec import KernelSpec
 
 
 class View:
-    def __init__(self, specs: Sequence[KernelSpec], devices: Sequence[Device], winners: Sequence[Winner]) -> None:
+    def __init__(
+        self, specs: Sequence[KernelSpec], devices: Sequence[Device], winners: Sequence[Winner], faults: Sequence[Fault]
+    ) -> None:
         self.specs, self.devices, self.winners = sorted(specs, key=lambda spec: spec.name), devices, winners
-        self._catalog = Catalog(specs, winners)
+        self._faults, self._catalog = faults, Catalog(specs, winners, faults)
 
     def describe(self, name: str, arch: str | None = None, shared_memory: int | None = None) -> Device:
         """What the caller says of a device, completed by what is known of that name."""
@@ -40,4 +42,4 @@ class View:
             for winner in self.winners
             if winner.problem.device.key == device.key or device.is_similar(winner.problem.device)
         ]
-        return Snapshot(self.specs, useful, device)
+        return Snapshot(self.specs, useful, device, [f for f in self._faults if f.problem.device.key == device.key])

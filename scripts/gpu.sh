@@ -18,7 +18,7 @@ export PYTHONPATH="$scratch/site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 "$python" -m tiletune.cli doctor --db "$scratch/doctor.db"
 
 run_step() {
-  local pytest=(timeout 300 "$python" -m pytest -q --tb=short --durations=5)
+  local pytest=(timeout 300 "$python" -m pytest -q -p no:benchmark --tb=short --durations=5)
   case $1 in
     kernel_tests) "${pytest[@]}" -n auto tests/kernels ;;
     # One at a time: the tuner flags a card that other processes use.

@@ -160,6 +160,17 @@ class WinnerRow(Base):
     problem: Mapped[ProblemRow] = relationship(lazy="joined")
 
 
+class FaultRow(Base):
+    __tablename__ = "faults"
+
+    problem_id: Mapped[int] = mapped_column(ForeignKey("problems.id"), primary_key=True)
+    config: Mapped[str] = mapped_column(primary_key=True)
+    status: Mapped[str]
+    check_hash: Mapped[str]
+
+    problem: Mapped[ProblemRow] = relationship(lazy="joined")
+
+
 class RevisionRow(Base):
     """One row, raised in the transaction that changes what lookups answer."""
 

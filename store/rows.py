@@ -10,10 +10,10 @@ from sqlalchemy.orm import Session
 from tiletune.core import snapshot
 from tiletune.core.device import Device
 from tiletune.core.errors import unknown_kernel
-from tiletune.core.records import Build, Problem, Run, Status, Trial, Winner, now
+from tiletune.core.records import Build, Fault, Problem, Run, Status, Trial, Winner, now
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import canonical
-from tiletune.store.models import DeviceRow, KernelRow, ProblemRow, RevisionRow, RunRow, TrialRow, WinnerRow
+from tiletune.store.models import DeviceRow, FaultRow, KernelRow, ProblemRow, RevisionRow, RunRow, TrialRow, WinnerRow
 
 
 def digest(*parts: object) -> str:
@@ -123,6 +123,10 @@ def to_trial(row: TrialRow) -> Trial:
         check=row.check_hash,
         id=row.uid,
     )
+
+
+def to_fault(row: FaultRow) -> Fault:
+    return Fault(to_problem(row.problem), json.loads(row.config), Status(row.status), row.check_hash)
 
 
 def to_winner(row: WinnerRow) -> Winner:

@@ -17,7 +17,7 @@ from tiletune.core.results import History
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config, canonical
 from tiletune.core.view import View
-from tiletune.store import jobs, rows, trials
+from tiletune.store import faults, jobs, rows, trials
 from tiletune.store.database import Database
 from tiletune.store.models import DeviceRow, JobRow, KernelRow, ProblemRow, RevisionRow, TrialRow, WinnerRow
 
@@ -91,7 +91,8 @@ class Store:
         with self.database.reading() as session:
             devices = [rows.to_device(row) for row in session.scalars(select(DeviceRow).order_by(DeviceRow.id))]
             winners = [rows.to_winner(row) for row in session.scalars(select(WinnerRow).filter_by(retired_at=None))]
-        return View(list(self.specs().values()), devices, winners)
+            barred = faults.standing(session)
+        return View(list(self.specs().values()), devices, winners, barred)
 
     def submit(self, kernel: str, device: str, shapes: Sequence[Mapping[str, object]], budget: int | None) -> Job:
         """An identical request that is still open is returned instead of a second job."""

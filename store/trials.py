@@ -13,7 +13,7 @@ from tiletune.core.lookup import distance
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.results import History
 from tiletune.core.values import Config, canonical
-from tiletune.store import rows, winners
+from tiletune.store import faults, rows, winners
 from tiletune.store.models import FinalsRow, ProblemRow, TrialRow, WinnerRow
 
 HINTING_PROBLEMS = 3
@@ -33,7 +33,8 @@ def add_trials(
         if trial.id not in known:
             known.add(trial.id)
             session.add(rows.trial_row(trial, problem_row, run_row, finals_id))
-            if trial.status is Status.WRONG:
+            faults.note(session, problem_row, trial)
+            if trial.status.is_fault:
                 winners.withdraw(session, problem_row, trial.config)
 
 
@@ -69,12 +70,11 @@ def history(session: Session, problem: Problem) -> History:
         )
         for row in session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem).order_by(FinalsRow.id))
     ]
-    wrong = session.scalars(in_order.where(ProblemRow.slot == slot, TrialRow.status == Status.WRONG.value))
     holder = winners.reigning(session, slot)
     return History(
         trials=[rows.to_trial(trial) for trial in own if trial.finals_id is None],
         finals=finals,
-        wrong=[rows.to_trial(trial) for trial in wrong],
+        faults=faults.standing(session, slot),
         incumbent=json.loads(holder.config) if holder else None,
     )
 

@@ -14,12 +14,13 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.calls import recorded_launches
 from tests.processes import service
-from tests.records import H200, SPECS, crown, shape, winner
+from tests.records import H200, SPECS, crown, problem, shape, winner
 from tiletune.client import Client, disk_cache, refresh, resolve, runtime
 from tiletune.client.probe import probe
 from tiletune.core import snapshot
 from tiletune.core.errors import BadInput
 from tiletune.core.folders import cache_folder
+from tiletune.core.records import Fault, Status
 from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
 from tiletune.kernels.swiglu.tuning import SWIGLU
 
@@ -145,7 +146,8 @@ def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(device, tmp_p
 
 
 def test_a_newer_snapshots_fields_are_ignored_and_its_format_is_refused_by_name():
-    original = snapshot.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 2})], H200)
+    fault = Fault(problem(), {"BLOCK": 3}, Status.WRONG, "check")
+    original = snapshot.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 2})], H200, [fault])
     document = json.loads(snapshot.encode(original))
     (entry,), (kernel,) = document["winners"], document["kernels"]
     for part in (document, document["device"], entry, entry["build"], entry["device"], kernel, kernel["axes"][0]):

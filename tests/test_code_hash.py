@@ -1,5 +1,6 @@
 import importlib.util
 import itertools
+import sys
 
 import pytest
 
@@ -67,3 +68,32 @@ def test_what_is_not_part_of_the_build(hash_of, old, new):
 )
 def test_what_is_part_of_the_build(hash_of, old, new):
     assert hash_of(SOURCE.replace(old, new)) != hash_of(SOURCE)
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "def launch(config, x): sibling.launch(config, x)",
+        "def launch(config, x):\n    from sibling import kernel\n    kernel[(1,)](x)",
+        "def launch(config, x):\n    import sibling as other\n    other.kernel[(1,)](x)",
+        "def run(kernel, config, x): kernel[(1,)](x)\nlaunch = functools.partial(run, sibling.kernel)",
+        "kernels = dict(a=sibling.kernel)\ndef launch(config, x): kernels['a'][(1,)](x)",
+        "class Op:\n    def __call__(self, *args): self.kernel[(1,)]()\nlaunch = Op()\nlaunch.kernel = sibling.kernel",
+        "class Op:\n    def run(self): self.go()\n    def go(self): sibling.kernel[(1,)]()\nlaunch = Op().run",
+    ],
+    ids=["helper", "inner from", "inner import", "partial", "dict", "callable object", "method"],
+)
+def test_an_edit_shows_however_the_launcher_reaches_its_kernel(tmp_path, launcher):
+    def hash_with(source):
+        (tmp_path / "sibling.py").write_text(source)
+        (tmp_path / "outer.py").write_text("import functools, sibling\n" + launcher)
+        for name in ("sibling", "outer"):
+            sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        return code_hash(importlib.import_module("outer").launch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        assert (
+            hash_with(SOURCE) == hash_with(SOURCE + "# same") != hash_with(SOURCE.replace("x * SCALE", "x + x * SCALE"))
+        )

@@ -118,7 +118,7 @@ def test_a_worker_drops_a_cancelled_job_and_hands_back_an_unfinished_one(store):
 
 
 def test_two_tuners_take_turns_on_a_card(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("tiletune.tuner.card.LOCK_FOLDER", str(tmp_path))
     waiting, order = threading.Event(), []
 
     def second_tuner():

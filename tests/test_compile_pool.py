@@ -1,28 +1,29 @@
 """The pool, compiling real binaries for a GPU that need not be here."""
 
 import contextlib
-import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tiletune.tuner import compile_pool
 from tiletune.tuner.compile_pool import CompilePool
-from tiletune.tuner.compiling import Request, Target
 from tiletune.tuner.processes import start_fork_server
 
-FAULTS = ["none", "refused", "compiler_abort", "compiler_overrun", "wrong"]
+FAULTS = ["none", "refused", "compiler_abort", "compiler_overrun", "compiler_greed", "wrong"]
 PLAN = f"""
-import json, torch
+import pickle, sys, torch
 from tests import toy_kernels
 from tiletune.tuner.compiling import Target, aim_at, watch_launches
 aim_at(Target("cuda", 90, 32))
 with watch_launches(dry=True) as seen:
     for fault in {FAULTS}:
         toy_kernels.launch({{"BLOCK": 128, "FAULT": fault}}, torch.ones(256))
-print(json.dumps(seen.requests))
+    toy_kernels.takes_odd_arguments[(1,)](toy_kernels.Span(torch.ones(4), 4), "fp16")
+sys.stdout.buffer.write(pickle.dumps(seen.requests))
 """
 
 
@@ -30,20 +31,36 @@ print(json.dumps(seen.requests))
 def requests():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     planned = subprocess.check_output([sys.executable, "-c", PLAN], cwd=Path(__file__).parents[1], env=environment)
-    found = [Request(function, data, Target(*target)) for function, data, target in json.loads(planned)]
-    return dict(zip(FAULTS, found, strict=True))
+    return dict(zip([*FAULTS, "odd arguments"], pickle.loads(planned), strict=True))
 
 
 def test_a_refusal_an_abort_and_an_overrun_each_cost_one_compile(requests, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compile_pool, "usable_memory", lambda: 0)
     start_fork_server()
-    with contextlib.closing(CompilePool(["tests.toy_kernels"], seconds=8, size=1)) as pool:
+    with contextlib.closing(CompilePool(["tests.toy_kernels"], seconds=12, size=1)) as pool:
         compiles = {fault: pool.submit(request) for fault, request in requests.items()}
         verdicts = {fault: compiling.result() for fault, compiling in compiles.items()}
         assert pool.submit(requests["none"]) is compiles["none"]
         assert pool.submit(requests["compiler_abort"]) is not compiles["compiler_abort"]
 
-    assert [verdict.status for verdict in verdicts.values()] == ["ok", "compile_error", "crash", "timeout", "ok"]
+    assert [verdict.status for verdict in verdicts.values()] == [
+        "ok",
+        "compile_error",
+        "crash",
+        "timeout",
+        "crash",
+        "ok",
+        "ok",
+    ]
     assert "this config is refused" in verdicts["refused"].reason
     assert "signal 6" in verdicts["compiler_abort"].reason
+    assert "over 2 GiB of memory" in verdicts["compiler_greed"].reason
     assert len(list(tmp_path.glob("*/_double.cubin"))) == 2
+
+
+def test_an_unusable_cache_folder_is_not_held_against_the_config(requests, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "/dev/null/cache")
+    start_fork_server()
+    with contextlib.closing(CompilePool(["tests.toy_kernels"], seconds=60, size=1)) as pool:
+        assert pool.submit(requests["none"]).result().status == "crash"

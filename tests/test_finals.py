@@ -2,9 +2,9 @@ import dataclasses
 
 import pytest
 
-from tests.records import DEFAULT, timed
+from tests.records import DEFAULT, problem, shape, timed
 from tiletune.core.finals import pick_winner
-from tiletune.core.records import Finals, Status, Trial
+from tiletune.core.records import Fault, Finals, Status, Trial
 from tiletune.core.results import History
 from tiletune.tuner.ledger import Ledger
 
@@ -40,9 +40,8 @@ def test_without_a_working_default_the_fastest_wins():
     assert pick(None, [8.0], [7.0]) == B
 
 
-def ledger(trials, finals=(), check=""):
-    wrong = [trial for trial in trials if trial.status is Status.WRONG]
-    return Ledger([DEFAULT, A, B], History(trials, finals, wrong, None), check, fresh=False)
+def ledger(trials, finals=(), check="", faults=()):
+    return Ledger([DEFAULT, A, B], shape(), History(trials, finals, faults, None), lambda _: check, fresh=False)
 
 
 @pytest.mark.parametrize(
@@ -53,10 +52,10 @@ def test_doubtful_trials_are_tried_twice_more(trial):
     assert ledger([trial, timed(A, 1.0)]).worth_retrying() == []
 
 
-def test_a_config_that_was_wrong_once_stays_out_until_the_check_changes():
-    trials = [Trial(A, Status.WRONG), timed(A, 1.0), timed(DEFAULT, 5.0)]
-    assert ledger(trials).finalists() == [0]
-    assert ledger(trials, check="mended reference").finalists() == [1, 0]
+def test_a_fault_in_the_bucket_stands_until_the_check_changes():
+    trials, faults = [timed(A, 1.0), timed(DEFAULT, 5.0)], [Fault(problem(rows=100), A, Status.WRONG, "")]
+    assert ledger(trials, faults=faults).finalists() == [0]
+    assert ledger(trials, faults=faults, check="mended reference").finalists() == [1, 0]
 
 
 def test_a_leader_that_was_not_in_the_last_finals_calls_for_new_ones():

@@ -12,9 +12,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tests.records import BUILD, H100, H200, RUN, SPECS, crown, finals, problem, shape, timed
+from tiletune.client import Client, disk_cache
+from tiletune.core import snapshot
 from tiletune.core.errors import BadInput
 from tiletune.core.jobs import Progress
-from tiletune.core.records import Status, Trial
+from tiletune.core.records import Finals, Status, Trial
 from tiletune.store import Store, jobs
 from tiletune.store.models import Base
 from tiletune.store.schema import known_revisions
@@ -131,6 +133,33 @@ def test_a_winner_found_wrong_anywhere_in_its_bucket_is_withdrawn(store):
     store.add_trials(problem(rows=100), RUN, [Trial(A, Status.WRONG)])
     assert served(store) == []
     assert store.revision() > revision
+
+
+@pytest.mark.parametrize("status", [Status.WRONG, Status.CRASH])
+def test_a_bucket_never_borrows_a_config_that_failed_in_it(store, status):
+    def answers():
+        disk_cache.write(H200, "database", snapshot.encode(store.view().snapshot(H200)))
+        local = Client().best("swiglu", device=H200.name, **shape(rows=64))
+        return {store.view().best("swiglu", shape(rows=64), H200).match, local.match}
+
+    crown(store, A)
+    store.add_trials(problem(rows=50), RUN, [Trial(A, status)])
+    assert (answers(), served(store)) == ({"default"}, [A])
+    store.add_trials(problem(rows=50), RUN, [timed(A, 1.0)])
+    assert answers() == {"nearest_shape"}
+
+
+def test_lookups_follow_a_reverted_edit(store):
+    crown(store, A)
+    crown(store, B, build=dataclasses.replace(BUILD, source="edited"))
+    store.add_finals(problem(), RUN, store.history(problem()).finals[0])
+    assert store.view().best("swiglu", shape(), H200).config == A
+
+
+def test_finals_on_a_busy_card_do_not_unseat_a_winner_from_a_quiet_one(store):
+    quiet = crown(store, A)
+    trials = [dataclasses.replace(timed(config, time), disturbed="shared") for config, time in ((A, 9.0), (B, 1.0))]
+    assert store.add_finals(problem(), RUN, Finals(tuple(trials), A, A)) == quiet
 
 
 def test_hints_come_from_other_builds_similar_devices_and_neighbours(store):

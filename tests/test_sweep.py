@@ -10,8 +10,9 @@ import pytest
 from tests import toy_kernels as toys
 from tests.conftest import HAS_GPU
 from tiletune.client import Tolerance
-from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.errors import BadInput, CodeChanged, TiletuneError
 from tiletune.core.records import Status
+from tiletune.tuner import sweep
 from tiletune.tuner.compile_pool import CompilePool
 from tiletune.tuner.processes import start_fork_server
 from tiletune.tuner.sweep import Options
@@ -82,6 +83,51 @@ def test_a_config_that_fails_on_an_awkward_shape_of_the_bucket_never_wins(tuner,
 def test_a_kernel_that_updates_its_input(tuner):
     outcome = tuner.tune(toys.IN_PLACE, SHAPE, Options())
     assert (outcome.statuses, outcome.winner.config) == ({"ok": 3}, WINNER)
+
+
+def test_an_update_to_a_nested_input_is_checked_too(tuner, store):
+    assert tuner.tune(toys.RESIDUAL, SHAPE, Options()).winner.config == {"BLOCK": 64}
+    assert [trial.reason[:13] for trial in searched(store) if trial.reason] == ["input 0 holds"]
+
+
+@pytest.mark.parametrize("fault", ["wrong", "abort"])
+def test_a_config_that_failed_on_one_shape_stays_out_of_its_bucket_until_it_passes(store, pool, monkeypatch, fault):
+    sibling = {"n": SHAPE["n"] - 424}
+
+    def winners(fault, *runs):
+        monkeypatch.setenv("TOY_FAULT", fault)
+        with contextlib.closing(Tuner(store, pool, MODULES, 0, seconds=30)) as tuner:
+            return [tuner.tune(toys.PICKY, shape, Options(fresh=fresh)).winner.config["BLOCK"] for shape, fresh in runs]
+
+    assert winners(fault, (SHAPE, False), (sibling, False), (SHAPE, False), (SHAPE, True)) == [toys.FAST, 64, 64, 64]
+    assert winners("none", (sibling, True), (sibling, False), (SHAPE, False)) == [toys.FAST] * 3
+
+
+def test_results_of_other_code_than_the_builds_are_never_recorded(tuner, store):
+    with pytest.raises(CodeChanged, match="start it again"):
+        tuner.tune(dataclasses.replace(toys.DOUBLE, launch=toys.launch_slowly), SHAPE, Options())
+    assert not store.list_trials(0, 1)
+
+
+@pytest.mark.parametrize("field", ["constraint", "default", "bytes", "tolerance"])
+def test_a_mistake_in_a_declaration_gets_one_message(tuner, field):
+    with pytest.raises(BadInput, match=r"declaration of kernel 'double' failed with KeyError: 'typo' \(.*test_sweep"):
+        tuner.tune(dataclasses.replace(toys.DOUBLE, **{field: lambda *given: given[-1]["typo"]}), SHAPE, Options())
+
+
+@pytest.mark.parametrize(
+    "space", [{"BLOCK": [16]}, [{"BLOCK": 16}], [{"BLOCK": [(16, 16)]}], [{"BLOCK": [float("nan")]}]]
+)
+def test_a_space_must_hold_json_scalars(space):
+    with pytest.raises(BadInput, match="of kernel 'double'"):
+        dataclasses.replace(toys.DOUBLE, space=space)
+
+
+def test_a_search_that_hints_cut_short_is_not_extended_by_a_rerun(tuner, monkeypatch):
+    monkeypatch.setattr(sweep, "HINTED_BUDGET", 2)
+    sibling = {"n": SHAPE["n"] - 16}
+    assert [tuner.tune(toys.DOUBLE, shape, Options()).statuses["ok"] for shape in (SHAPE, sibling)] == [3, 2]
+    assert tuner.tune(toys.DOUBLE, sibling, Options()).measured == 0
 
 
 def test_when_every_config_fails_there_is_no_winner(tuner, store):

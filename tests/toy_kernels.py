@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,7 +20,8 @@ def harm_the_compiler(fault):
     # Triton refuses a direct reference to a function that is not its own.
     if fault == "compiler_abort":
         getattr(os, "abort")()  # noqa: B009
-    if fault == "compiler_overrun":
+    hoard = b"x" * 2**31 if fault == "compiler_greed" else b""
+    if fault == "compiler_overrun" or hoard:
         getattr(time, "sleep")(60)  # noqa: B009
     return 0
 
@@ -40,6 +42,17 @@ def _double(x_ptr, out_ptr, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
     tl.store(out_ptr + offsets, result, mask=offsets < n)
 
 
+class Span(NamedTuple):
+    pointer: torch.Tensor
+    length: int
+
+
+@triton.jit
+def takes_odd_arguments(span, NAME: tl.constexpr):
+    tl.static_assert(NAME == "fp16")
+    tl.store(span.pointer, span.length)
+
+
 def launch(config, x, out=None):
     fault = config.get("FAULT", "none")
     if fault == "abort":
@@ -56,6 +69,25 @@ def launch(config, x, out=None):
 
 def launch_in_place(config, x):
     return launch(config, x, x)
+
+
+def launch_on_residual(config, tensors):
+    """Returns the right result whatever it does to the residual."""
+    launch(
+        {**config, "FAULT": "wrong" if config["BLOCK"] == FAST else "none"}, tensors["residual"], tensors["residual"]
+    )
+    return launch(config, tensors["x"])
+
+
+def double_with_residual(tensors):
+    tensors["residual"] *= 2
+    return 2 * tensors["x"]
+
+
+def launch_picky(config, x):
+    """The fast config fails on one size only, which is no shape's awkward twin."""
+    fault = os.environ["TOY_FAULT"] if config["BLOCK"] == FAST and len(x) % 1024 == 600 else "none"
+    return launch({**config, "FAULT": fault}, x)
 
 
 def launch_and_read_back(config, x):
@@ -100,3 +132,11 @@ IN_PLACE = variant("in_place", launch=launch_in_place, mutates=[0])
 READS_BACK = variant("reads_back", launch=launch_and_read_back)
 HOPELESS = variant("hopeless", launch=launch_wrongly)
 LEISURELY = variant("leisurely", launch=launch_slowly, space=[{"BLOCK": [128, 256, 512, FAST], "num_warps": [1, 2, 4]}])
+RESIDUAL = variant(
+    "residual",
+    make_inputs=lambda shape, device: [{name: torch.randn(shape["n"], device=device) for name in ("x", "residual")}],
+    launch=launch_on_residual,
+    reference=double_with_residual,
+    mutates=[0],
+)
+PICKY = variant("picky", launch=launch_picky, tolerance=lambda shape: Tolerance(atol=1e-15 * shape["n"], rtol=0))

@@ -10,10 +10,10 @@ import psutil
 import torch
 
 from tiletune.client.probe import gpu_count, probe
-from tiletune.client.registry import find_kernel, load_kernels
+from tiletune.client.registry import find_kernel, load_and_hash_kernels
 from tiletune.core.device import Device
-from tiletune.core.errors import BadInput, TiletuneError
-from tiletune.core.records import Run, Status, Trial
+from tiletune.core.errors import BadInput, CodeChanged, TiletuneError
+from tiletune.core.records import Build, Run, Status, Trial
 from tiletune.core.values import Config, Shape, canonical, describe
 from tiletune.tuner import card
 from tiletune.tuner.case import Case
@@ -36,7 +36,7 @@ class Bench:
         if not gpu_count():
             os.environ["TRITON_INTERPRET"] = "1"
         self._device = torch.device("cuda", gpu) if gpu_count() else torch.device("cpu")
-        load_kernels(modules)
+        load_and_hash_kernels(modules)
         self._card, self._chores = "interpreter", []
         if self._device.type == "cuda":
             for chore in (hash_triton, build_driver):
@@ -57,12 +57,17 @@ class Bench:
         run = Run(self._card, card.driver_version() or "unknown", str(torch.__version__), toolkit)
         return Machine(probe(self._device.index), run, memory, gpu_count())
 
-    def load(self, kernel: str, shape: Shape, seed: int, method: str) -> None:
+    def load(self, kernel: str, code: tuple[Build, str], shape: Shape, seed: int, method: str) -> None:
+        tunable = find_kernel(kernel)
+        if (tunable.build, tunable.check_source) != code:
+            raise CodeChanged(
+                f"Triton, or the code or constants of {kernel}, changed since this command started; start it again"
+            )
         self._case = None
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         with _setting_up(kernel, shape):
-            self._case = Case(find_kernel(kernel), shape, self._device, seed, method)
+            self._case = Case(tunable, shape, self._device, seed, method)
         for chore in self._chores:
             chore.join()
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import pynvml
 
+# Not TMPDIR, which differs between users and batch jobs.
+LOCK_FOLDER = "/tmp"
 # The software power cap is left out: every large matmul meets it, in production too.
 _THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
@@ -18,7 +20,7 @@ _THROTTLES = {0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power
 @contextlib.contextmanager
 def card_lock(card: str, while_waiting: Callable[[], None]) -> Iterator[None]:
     """Keeps two tuners, of any users, from timing on one card at once. It ends with the process that holds it."""
-    path = Path(tempfile.gettempdir(), f"tiletune-{card}.lock")
+    path = Path(LOCK_FOLDER if os.access(LOCK_FOLDER, os.W_OK) else tempfile.gettempdir(), f"tiletune-{card}.lock")
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL))
         path.chmod(0o644)

@@ -8,9 +8,10 @@ import torch
 from tiletune.client.declaration import Tunable
 from tiletune.core.records import Status, Trial
 from tiletune.core.values import Config, Shape, canonical
-from tiletune.tuner.checking import find_difference, leaves, poisoned_allocations
+from tiletune.tuner.checking import find_difference, poisoned_allocations
 from tiletune.tuner.compiling import watch_launches
-from tiletune.tuner.inputs import copy_inputs, first_changed, restore
+from tiletune.tuner.inputs import address, copy_inputs, first_changed, restore, same_bytes
+from tiletune.tuner.nests import map_tensors, tensors
 from tiletune.tuner.timing import Burst, Stopwatch
 
 SEARCH_SAMPLE_US = 200
@@ -31,13 +32,12 @@ class Case:
             self._inputs = list(tunable.make_inputs(shape, device))
         self.scratch = copy_inputs(self._inputs)
         self.finalists: dict[str, Burst] = {}
-        self._expected: Any = None
         self._launches, self._best_us = 0, float("inf")
 
     def set_up(self) -> None:
-        self._expected = self._reference()
-        if not any(isinstance(leaf, torch.Tensor) for leaf in leaves(self._expected).values()):
-            raise ValueError("the reference returns no tensor, so there is nothing to check")
+        self._run_reference()
+        if not tensors(self._expected) and not self._updated:
+            raise ValueError("the reference returns and updates no tensor, so there is nothing to check")
         self.stopwatch = Stopwatch(self._inputs, self._method, self.tunable.cache, self.tunable.mutates)
         self.scratch = self.stopwatch.copies[0]
 
@@ -45,11 +45,10 @@ class Case:
         restore(self.scratch, self._inputs, range(len(self._inputs)))
         with watch_launches(dry=False) as seen, poisoned_allocations():
             result = self.tunable.launch(config, *self.scratch)
-        tolerance = self.tunable.tolerance(self.shape)
-        if find_difference(result, self._expected, tolerance):
+        if self._difference(result):
             # An earlier config may have written over the expected result; this one must not be blamed for that.
-            self._expected = self._reference()
-            if difference := find_difference(result, self._expected, tolerance):
+            self._run_reference()
+            if difference := self._difference(result):
                 return Trial(config, Status.WRONG, reason=difference)
         return self.damage(config) or Trial(config, Status.OK, shared_memory=seen.shared_memory)
 
@@ -81,5 +80,24 @@ class Case:
         self.finalists[canonical(config)] = self.stopwatch.prepare(call, launches)
         return []
 
-    def _reference(self) -> Any:
-        return self.tunable.reference(*copy_inputs(self._inputs))
+    def _run_reference(self) -> None:
+        inputs = copy_inputs(self._inputs)
+        # Cloned, as the reference may return a tensor that the launcher can reach.
+        self._expected = map_tensors(torch.clone, self.tunable.reference(*inputs))
+        self._updated = {
+            (position, number): after
+            for position in self.tunable.mutates
+            for number, after in enumerate(tensors(inputs[position]))
+            if not same_bytes(after, tensors(self._inputs[position])[number])
+        }
+
+    def _difference(self, result: Any) -> str | None:
+        """An input that is written to must match the reference's update of it, unless it is returned."""
+        tolerance, returned = self.tunable.tolerance(self.shape), set(map(address, tensors(result)))
+        for position in self.tunable.mutates:
+            pairs = zip(tensors(self.scratch[position]), tensors(self._inputs[position]), strict=True)
+            for number, (now, before) in enumerate(pairs):
+                wanted = self._updated.get((position, number), now if address(now) in returned else before)
+                if difference := find_difference(now, wanted, tolerance, f"input {position}"):
+                    return difference
+        return find_difference(result, self._expected, tolerance)

@@ -1,13 +1,13 @@
 """Compares a launcher's result with the reference's."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from tiletune.client.declaration import Tolerance
+from tiletune.tuner.nests import leaves
 
 # Bounds the memory that a comparison takes.
 _CHUNK = 1 << 26
@@ -24,23 +24,9 @@ def poisoned_allocations() -> Iterator[None]:
         torch.set_deterministic_debug_mode(mode)
 
 
-def leaves(value: Any, path: str = "result") -> dict[str, Any]:
-    """The tensors and scalars in a nested result, by their paths."""
-    children: list[tuple[str, Any]]
-    if dataclasses.is_dataclass(value):
-        children = [(f"{path}.{field.name}", getattr(value, field.name)) for field in dataclasses.fields(value)]
-    elif isinstance(value, Mapping):
-        children = [(f"{path}[{key!r}]", item) for key, item in value.items()]
-    elif isinstance(value, tuple | list):
-        children = [(f"{path}[{index}]", item) for index, item in enumerate(value)]
-    else:
-        return {path: value}
-    return {name: leaf for child_path, child in children for name, leaf in leaves(child, child_path).items()}
-
-
-def find_difference(result: Any, expected: Any, tolerance: Tolerance) -> str | None:
+def find_difference(result: Any, expected: Any, tolerance: Tolerance, name: str = "result") -> str | None:
     """Describes the first difference beyond the tolerance. A reference may have a higher precision."""
-    ours, theirs = leaves(result), leaves(expected)
+    ours, theirs = leaves(result, name), leaves(expected, name)
     if ours.keys() != theirs.keys():
         return f"the launcher returned {', '.join(ours)}, but the reference {', '.join(theirs)}"
     for path, wanted in theirs.items():

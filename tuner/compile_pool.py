@@ -19,21 +19,29 @@ MEMORY_PER_COMPILER = 2 * 2**30
 _MOST_REMEMBERED = 20_000
 
 
+def usable_memory() -> int:
+    memory = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
+
+
 def usable_compilers() -> int:
     """One per core, within a container's CPU and memory limits."""
-    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().available
+    cores = len(os.sched_getaffinity(0))
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
-    with contextlib.suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return max(1, min(cores, int(memory) // MEMORY_PER_COMPILER, 64))
+    return max(1, min(cores, usable_memory() // MEMORY_PER_COMPILER, 64))
 
 
 class CompilePool:
     def __init__(self, modules: Sequence[str], seconds: float, size: int | None = None) -> None:
         self.size, self._seconds = size or usable_compilers(), seconds
-        self._compilers = [Disposable("tiletune.tuner.compiling:Compiler", modules) for _ in range(self.size)]
+        share = max(MEMORY_PER_COMPILER, usable_memory() // self.size)
+        self._compilers = [
+            Disposable("tiletune.tuner.compiling:Compiler", modules, most_memory=share) for _ in range(self.size)
+        ]
         self._idle: queue.SimpleQueue[Disposable] = queue.SimpleQueue()
         for compiler in self._compilers:
             self._idle.put(compiler)
@@ -74,9 +82,8 @@ class CompilePool:
         compiler = self._idle.get()
         try:
             verdict: Verdict = compiler.call("compile", request, seconds=self._seconds)
-            with contextlib.suppress(psutil.Error):
-                if psutil.Process(compiler.pid).memory_info().rss > MEMORY_PER_COMPILER:
-                    compiler.discard()
+            if compiler.memory() > MEMORY_PER_COMPILER:
+                compiler.discard()
             return verdict
         except CallFailed as failure:
             return Verdict(failure.status, reason=f"while compiling: {failure.reason}")

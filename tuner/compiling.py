@@ -5,7 +5,9 @@ compiles that into Triton's disk cache, where the real launch finds it.
 """
 
 import contextlib
+import json
 import os
+import pickle
 import pkgutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +26,9 @@ class Target(NamedTuple):
 
 class Request(NamedTuple):
     function: str
-    specialization: str
+    specialization: bytes
+    """Pickled, and passed only between this tuner's processes: JSON would lose named tuples."""
+    options: str
     target: Target
 
 
@@ -59,9 +63,12 @@ def watch_launches(dry: bool) -> Iterator[Launches]:
     def skip_compiling(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
         target, function = triton.runtime.driver.active.get_current_target(), fn.jit_function.fn
         path = f"{function.__module__}:{function.__qualname__}"
-        seen.requests.append(
-            Request(path, compile["specialization_data"], Target(target.backend, target.arch, target.warp_size))
-        )
+        options = json.dumps(json.loads(compile["specialization_data"])["options"])
+        # What cannot be pickled is compiled by the measuring process.
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+            specialization = pickle.dumps((compile["signature"], compile["constants"], compile["configs"][0]))
+            place = Target(target.backend, target.arch, target.warp_size)
+            seen.requests.append(Request(path, specialization, options, place))
         return True
 
     JITFunction.run = run
@@ -110,11 +117,16 @@ class Compiler:
         function = _find(request.function)
         if function is None:
             return Verdict(Status.OK)  # Defined inside a function; the measuring process compiles it.
+        listed = json.loads(request.options)
+        options = {name: tuple(value) if isinstance(value, list) else value for name, value in listed.items()}
+        function.device_caches[request.target]  # Sets up the function's compiler.
+        source = function.ASTSource(function, *pickle.loads(request.specialization))
         try:
-            binary = function.preload(request.specialization)
+            binary = function.compile(source, options=options)
+        except (OSError, MemoryError):
+            raise  # The machine's fault, not the config's: a crash is tried again.
         except Exception as error:
             return Verdict(Status.COMPILE_ERROR, reason=explain(error))
-        function.device_caches[request.target][0].clear()
         return Verdict(Status.OK, binary.metadata.shared)
 
 

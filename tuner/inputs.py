@@ -5,39 +5,48 @@ from typing import Any
 
 import torch
 
+from tiletune.tuner.nests import map_tensors, tensors
+
 
 def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
-    """Copies whole storages, so that strides, alignment and aliasing stay. Anything but a tensor is shared."""
-    storages: dict[int, torch.UntypedStorage] = {}
+    """Copies whole storages, so that strides, alignment and aliasing stay."""
+    storages: dict[object, torch.UntypedStorage] = {}
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in storages:
-            storages[storage.data_ptr()] = storage.clone()
-        return tensor.new_empty(0).set_(
-            storages[storage.data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
+        if address(tensor) not in storages:
+            storages[address(tensor)] = tensor.untyped_storage().clone()
+        storage = storages[address(tensor)]
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    return [copy(each) if isinstance(each, torch.Tensor) else each for each in inputs]
+    return [map_tensors(copy, each) for each in inputs]
+
+
+def address(tensor: torch.Tensor) -> object:
+    """Equal for tensors that share a storage."""
+    return tensor.device, tensor.untyped_storage().data_ptr()
 
 
 def input_bytes(inputs: Sequence[Any]) -> int:
-    return sum(each.untyped_storage().nbytes() for each in inputs if isinstance(each, torch.Tensor))
+    return sum({address(each): each.untyped_storage().nbytes() for each in tensors(inputs)}.values())
 
 
 def restore(copy: Sequence[Any], original: Sequence[Any], positions: Iterable[int]) -> None:
     for position in positions:
-        if isinstance(original[position], torch.Tensor):
-            _memory(copy[position]).copy_(_memory(original[position]))
+        for now, before in zip(tensors(copy[position]), tensors(original[position]), strict=True):
+            _memory(now).copy_(_memory(before))
+
+
+def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(_memory(one), _memory(other))
 
 
 def first_changed(copy: Sequence[Any], original: Sequence[Any], may_change: Sequence[int]) -> int | None:
     """The position of an input that changed although it may not."""
-    writable = {_memory(copy[i]).data_ptr() for i in may_change if isinstance(copy[i], torch.Tensor)}
-    for position, (now, before) in enumerate(zip(copy, original, strict=True)):
-        watched = isinstance(now, torch.Tensor) and _memory(now).data_ptr() not in writable
-        if watched and not torch.equal(_memory(now), _memory(before)):
-            return position
+    writable = {address(each) for position in may_change for each in tensors(copy[position])}
+    for position in range(len(original)):
+        for now, before in zip(tensors(copy[position]), tensors(original[position]), strict=True):
+            if address(now) not in writable and not same_bytes(now, before):
+                return position
     return None
 
 

@@ -1,12 +1,12 @@
 """What is known of each config of a problem, and so what is left to measure."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tiletune.core.finals import pick_winner
 from tiletune.core.records import Finals, Status, Trial
 from tiletune.core.results import History
-from tiletune.core.values import Config, canonical
+from tiletune.core.values import Config, Shape, canonical
 
 MOST_TRIES = 3
 MOST_LEADERS = 6
@@ -22,17 +22,24 @@ def is_doubtful(trial: Trial) -> bool:
 class Ledger:
     """Speaks of configs by their index in `configs`, whose first is the default. Others' trials are ignored."""
 
-    def __init__(self, configs: Sequence[Config], history: History, check: str, fresh: bool) -> None:
-        self.configs, self._check = configs, check
+    def __init__(
+        self, configs: Sequence[Config], shape: Shape, history: History, check_of: Callable[[Shape], str], fresh: bool
+    ) -> None:
+        self.configs, self._check = configs, check_of(shape)
         self._indices = {canonical(config): index for index, config in enumerate(configs)}
         self.latest: dict[int, Trial] = {}
         self._doubts: Counter[int] = Counter()
-        # A config that was wrong once may be racy, so no later pass clears it. Only a new check does.
-        self._condemned = {self.index(trial.config) for trial in history.wrong if trial.check == check}
+        # A fault on another shape of the bucket stands until that shape is tuned again, or its check changes.
+        self._condemned = {
+            self.index(fault.config)
+            for fault in history.faults
+            if fault.check == check_of(fault.problem.shape)
+            and (fault.problem.shape != shape or (fault.status is Status.WRONG and not fresh))
+        }
         self.incumbent = self.index(history.incumbent)
         self._finals = [] if fresh else history.finals
         for trial in () if fresh else history.trials:
-            if trial.status is not Status.WRONG or trial.check == check:
+            if trial.status is not Status.WRONG or trial.check == self._check:
                 self.note(trial)
 
     def index(self, config: Config | None) -> int | None:
@@ -42,8 +49,6 @@ class Ledger:
         if (index := self.index(trial.config)) is not None:
             self.latest[index] = trial
             self._doubts[index] += is_doubtful(trial)
-            if trial.status is Status.WRONG:
-                self._condemned.add(index)
 
     def time_us(self, index: int) -> float | None:
         """None for a config that cannot win."""

@@ -10,7 +10,10 @@ import tempfile
 import time
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import IO, Any
+
+import psutil
 
 from tiletune.core.errors import TiletuneError
 from tiletune.core.lifetime import end_with_parent
@@ -47,8 +50,8 @@ def explain(error: BaseException) -> str:
 class Disposable:
     """An object that lives in a process of its own, started on demand. One thread uses it; any may close it."""
 
-    def __init__(self, class_path: str, *arguments: Any) -> None:
-        self._recipe = class_path, arguments
+    def __init__(self, class_path: str, *arguments: Any, most_memory: int | None = None) -> None:
+        self._recipe, self._most_memory = (class_path, arguments), most_memory
         self._running: tuple[BaseProcess, Connection, IO[bytes]] | None = None
         self._ready = self._closed = False
 
@@ -56,6 +59,17 @@ class Disposable:
     def pid(self) -> int | None:
         running = self._running
         return running[0].pid if running else None
+
+    def memory(self) -> int:
+        """Resident bytes of the process and of those that it started."""
+        total = 0
+        if (pid := self.pid) is not None:
+            with contextlib.suppress(psutil.Error, OSError):
+                total = psutil.Process(pid).memory_info().rss
+                # psutil would read the whole process table to find the children.
+                for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                    total += psutil.Process(int(child)).memory_info().rss
+        return total
 
     def start(self) -> None:
         if self._closed:
@@ -95,8 +109,7 @@ class Disposable:
             process.join()
             connection.close()
             log.close()
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(log.name)  # noqa: PTH108
+            Path(log.name).unlink(missing_ok=True)
 
     def close(self) -> None:
         """Ends the process for good; a call in flight raises `Stopped`."""
@@ -108,10 +121,13 @@ class Disposable:
         assert self._running is not None
         process, connection, log = self._running
         deadline = time.monotonic() + seconds
+        failure: Exception = CallFailed(Status.TIMEOUT, f"no result within {seconds:g} s")
         while not (ready := wait([connection, process.sentinel], 0.2)):
+            if self._most_memory is not None and self.memory() > self._most_memory:
+                failure = CallFailed(Status.CRASH, f"it took over {self._most_memory / 2**30:.3g} GiB of memory")
+                break
             if self._closed or time.monotonic() > deadline:
                 break
-        failure: Exception = CallFailed(Status.TIMEOUT, f"no result within {seconds:g} s")
         if ready:
             try:
                 if not connection.poll():
@@ -149,7 +165,7 @@ def _serve(connection: Connection, log: str, environment: dict[str, str], class_
     os.environ.clear()
     os.environ.update(environment)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.unlink(log)  # noqa: PTH108
+    Path(log).unlink()
     os.dup2(output, 1)
     os.dup2(output, 2)
     try:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from tiletune.client.code_hash import code_hash
 from tiletune.client.declaration import Tunable
 from tiletune.core.device import INTERPRETER, Device
 from tiletune.core.errors import TiletuneError
@@ -19,7 +18,7 @@ from tiletune.tuner.processes import START_SECONDS, CallFailed, Disposable
 def check_hash(tunable: Tunable, shape: Shape) -> str:
     """Changes when the inputs, the reference or the tolerance do."""
     atol, rtol = tunable.tolerance(shape)
-    return f"{code_hash(tunable.reference, tunable.make_inputs)}/{atol:g}/{rtol:g}/{list(tunable.mutates)}"
+    return f"{tunable.check_source}/{atol:g}/{rtol:g}/{list(tunable.mutates)}"
 
 
 class Runner:
@@ -141,7 +140,8 @@ class Runner:
     def _load(self) -> None:
         self._bench.start()
         if self._loaded_in != self._bench.pid:
-            self._set_up("load", self._tunable.name, self._shape, self._seed, self.method)
+            code = self._tunable.build, self._tunable.check_source
+            self._set_up("load", self._tunable.name, code, self._shape, self._seed, self.method)
             self._loaded_in, self._has_reference = self._bench.pid, False
 
     def _load_reference(self) -> None:

@@ -1,23 +1,39 @@
 """Which shapes of a kernel can be tuned here, and which ones to check besides."""
 
-from collections.abc import Mapping
+import contextlib
+import traceback
+from collections.abc import Iterator, Mapping
 
 from tiletune.client.declaration import Tunable
 from tiletune.core import grids
 from tiletune.core.device import INTERPRETER, Device
-from tiletune.core.errors import BadInput
+from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.values import Shape, describe
 
 _INTERPRETER_BYTES = 2**26
 _INTERPRETER_FLOPS = 2**32
 
 
+@contextlib.contextmanager
+def calling_declaration(tunable: Tunable) -> Iterator[None]:
+    """Turns a mistake in a declaration's own functions into one message."""
+    try:
+        yield
+    except TiletuneError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+        raise BadInput(f"the declaration of kernel {tunable.name!r} failed with {cause}; correct it") from error
+
+
 def valid_shape(tunable: Tunable, values: Mapping[str, object]) -> Shape:
     shape = tunable.spec.shape(values)
-    try:
-        tunable.check_shape(shape)
-    except ValueError as error:
-        raise BadInput(f"bad shape for kernel {tunable.name!r}: {error}") from error
+    with calling_declaration(tunable):
+        try:
+            tunable.check_shape(shape)
+        except ValueError as error:
+            raise BadInput(f"bad shape for kernel {tunable.name!r}: {error}") from error
     return shape
 
 
@@ -27,8 +43,10 @@ def suite_shapes(tunable: Tunable, suite: str) -> list[Shape]:
 
 def check_fits(tunable: Tunable, shape: Shape, device: Device, memory: int) -> None:
     """Refuses what cannot fit even in an empty GPU, before anything is allocated."""
-    size, subject = tunable.bytes(shape), f"{tunable.name} {describe(shape)}"
-    if device == INTERPRETER and (size > _INTERPRETER_BYTES or tunable.flops(shape) > _INTERPRETER_FLOPS):
+    with calling_declaration(tunable):
+        size, flops = float(tunable.bytes(shape)), float(tunable.flops(shape))
+    subject = f"{tunable.name} {describe(shape)}"
+    if device == INTERPRETER and (size > _INTERPRETER_BYTES or flops > _INTERPRETER_FLOPS):
         raise BadInput(f"{subject} is too big for Triton's interpreter; tune it on a GPU, or tune a smaller shape")
     if 2 * size > memory:
         raise BadInput(

@@ -1,6 +1,7 @@
 """Tunes one shape: a search, then finals."""
 
 import dataclasses
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from tiletune.tuner.ledger import Ledger
 from tiletune.tuner.runner import Runner, check_hash
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES, strategy_named
 from tiletune.tuner.search.ordered import Backwards
-from tiletune.tuner.shapes import awkward_twin
+from tiletune.tuner.shapes import awkward_twin, calling_declaration
 
 # Spaces have lone optima that only a wide search finds. Once a neighbour has found them, its hints pass them on.
 FIRST_BUDGET = 128
@@ -85,8 +86,10 @@ class Sweep:
     ) -> None:
         self._tunable, self._problem, self._run, self._results = tunable, problem, run, results
         self._new_runner, self._options, self._observer = new_runner, options, observer
-        self._check = check_hash(tunable, problem.shape)
-        self._ledger = Ledger(tunable.configs(problem.shape), results.history(problem), self._check, options.fresh)
+        shape, history, check_of = problem.shape, results.history(problem), functools.partial(check_hash, tunable)
+        with calling_declaration(tunable):
+            self._check = check_of(shape)
+            self._ledger = Ledger(tunable.configs(shape), shape, history, check_of, options.fresh)
         self._runner = new_runner(problem.shape, options.seed)
         self._measured = 0
 
@@ -105,7 +108,8 @@ class Sweep:
     def _search(self, compilers: int) -> None:
         ledger, runner, options = self._ledger, self._runner, self._options
         hints = [i for config in self._results.hints(self._problem) if (i := ledger.index(config)) is not None]
-        total = options.configs_to_try(len(ledger.configs), bool(hints))
+        # The neighbour whose hints cut an earlier search short may be gone by now.
+        total = options.configs_to_try(len(ledger.configs), bool(hints or ledger.standing_finals()))
         first = [0] if 0 not in ledger.latest else []
         unspent = total - len(ledger.latest) - len(first)
         first += ledger.worth_retrying()
@@ -167,9 +171,10 @@ class Sweep:
         """Checks configs on other random inputs, and on an awkward shape of the bucket that they would serve."""
         twin = awkward_twin(self._tunable, self._problem.shape)
         runner = self._new_runner(twin, self._options.seed + 1)
-        for config in (self._ledger.configs[index] for index in indices):
-            if self._tunable.allows(config, twin):
-                runner.submit(config)
+        with calling_declaration(self._tunable):
+            suited = [c for index in indices if self._tunable.allows(c := self._ledger.configs[index], twin)]
+        for config in suited:
+            runner.submit(config)
         while runner.pending:
             trial = runner.next_trial(timed=False)
             if trial.status is not Status.OK:
@@ -192,7 +197,9 @@ class Sweep:
 
     def _failures(self) -> str:
         reasons = Counter(
-            f"{trial.status}: {trial.reason}" if trial.reason else "wrong before, on a shape of this bucket"
+            f"{trial.status}: {trial.reason}"
+            if trial.reason
+            else "ok here, but faulty on another shape of this bucket, which needs --fresh too"
             for trial in self._ledger.latest.values()
         )
         listed = "; ".join(f"{count} x {reason:.300}" for reason, count in reasons.most_common(3))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from tiletune.client.declaration import Tunable
 from tiletune.core.device import Device
-from tiletune.core.errors import TiletuneError
+from tiletune.core.errors import CodeChanged, TiletuneError
 from tiletune.core.jobs import Lease, Progress
 from tiletune.core.records import Trial
 from tiletune.core.values import describe
@@ -57,6 +57,8 @@ class Worker:
                     self._work_on(lease, stop)
                     last_busy = time.monotonic()
                     continue
+            except CodeChanged:
+                raise
             except TiletuneError as error:
                 log.warning("%s; trying again in %g s", error, RETRY_SECONDS)
                 stop.wait(RETRY_SECONDS)
@@ -81,6 +83,9 @@ class Worker:
         except Stopped:
             log.info("job %d: %s", lease.job.id, "cancelled or taken over" if attempt.lost else "handed back")
             self._results.release(lease)
+        except CodeChanged:
+            self._results.release(lease)
+            raise
         else:
             self._after_job(self._tuner.machine.device)
             self._results.finish(lease, attempt.progress, "\n".join(errors) or None)
@@ -95,7 +100,7 @@ class Worker:
             attempt.poll()
             try:
                 outcome = self._tuner.tune(tunable, valid_shape(tunable, shape), Options(budget=job.budget), attempt)
-            except Stopped:
+            except (Stopped, CodeChanged):
                 raise
             except Exception as error:  # A declaration's own code may raise anything.
                 errors.append(str(error) if isinstance(error, TiletuneError) else explain(error))

@@ -88,6 +88,15 @@ def upgrade() -> None:
     )
     op.create_index(op.f("ix_problems_slot"), "problems", ["slot"])
     op.create_table(
+        "faults",
+        sa.Column("problem_id", INTEGER, nullable=False),
+        sa.Column("config", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("check_hash", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["problem_id"], ["problems.id"], name=op.f("fk_faults_problem_id")),
+        sa.PrimaryKeyConstraint("problem_id", "config", name=op.f("pk_faults")),
+    )
+    op.create_table(
         "finals",
         sa.Column("id", INTEGER, nullable=False),
         sa.Column("uid", sa.Text(), nullable=False),

@@ -3,7 +3,8 @@ import random
 import torch
 
 from tiletune.kernels.common import DTYPE_NAMES, ROUNDING
-from tiletune.tuner.checking import leaves, poisoned_allocations
+from tiletune.tuner.checking import poisoned_allocations
+from tiletune.tuner.nests import leaves
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
