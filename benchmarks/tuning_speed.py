@@ -30,11 +30,14 @@ REPEATED = [
 ]
 REPEATS = 5
 JOB_SECONDS = 120
+PEER_SECONDS = 250
 
 
 def tune_with(tuner: str, environment: dict[str, str]) -> dict[str, Any]:
     if tuner != "tiletune":
-        found, seconds = run_json([sys.executable, "-m", "benchmarks.peer_tuners", tuner, json.dumps(SDD)], environment)
+        found, seconds = run_json(
+            [sys.executable, "-m", "benchmarks.peer_tuners", tuner, json.dumps(SDD)], environment, PEER_SECONDS
+        )
         return {**found, "seconds": seconds}
     command = [*TILETUNE, "tune", "blocksparse", *describe(SDD).split(), "--strategy", "exhaustive", "--json"]
     found, seconds = run_json(command, environment)
@@ -86,10 +89,13 @@ def main() -> None:
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
-        folder, tunings = Path(name), {}
+        folder, tunings, failures = Path(name), {}, []
         for tuner in ["tiletune", *arguments.peers]:
-            tunings[tuner] = tune_with(tuner, empty_state(folder / tuner))
-            print(tuner, tunings[tuner], file=sys.stderr)
+            try:
+                tunings[tuner] = tune_with(tuner, empty_state(folder / tuner))
+            except subprocess.SubprocessError as error:
+                failures.append(f"{tuner} did not finish: {error}")
+            print(tuner, tunings.get(tuner) or failures[-1], file=sys.stderr)
         later = {
             "after the exhaustive run": later_shapes(empty_state(folder / "tiletune")),
             "from empty caches": later_shapes(empty_state(folder / "worker")),
@@ -122,6 +128,7 @@ def main() -> None:
             ("seconds per job", *map(describe, LATER_SHAPES)), [(k, *(f"{s:.1f}" for s in v)) for k, v in later.items()]
         ),
         table(("shape", "five winners, µs", "spread"), spreads),
+        *failures,
     )
 
 

@@ -23,7 +23,7 @@ run_step() {
     kernel_tests) "${pytest[@]}" -n auto tests/kernels ;;
     # One at a time: the tuner flags a card that other processes use.
     tuner_tests) "${pytest[@]}" tests/test_sweep.py tests/test_main_job.py ;;
-    end_to_end | tuning_speed) timeout 570 "$python" -m "benchmarks.$1" "$output" ;;
+    end_to_end | tuning_speed) timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
     *) echo "unknown step $1" && false ;;
   esac
 }

@@ -186,7 +186,7 @@ def test_the_search_starts_from_a_neighbours_winner(tuner):
 
 
 def test_a_time_budget_ends_the_search_with_a_winner(tuner):
-    outcome = tuner.tune(toys.LEISURELY, {"n": 64}, Options(seconds=0.01))
+    outcome = tuner.tune(dataclasses.replace(toys.DOUBLE, space=toys.LEISURELY.space), SHAPE, Options(seconds=0.01))
     assert 1 <= outcome.statuses["ok"] < 13
 
 
