@@ -63,3 +63,8 @@ def test_a_leader_that_was_not_in_the_last_finals_calls_for_new_ones():
     trials = [timed(DEFAULT, 5.0), timed(A, 2.0)]
     assert ledger(trials, [held]).standing_finals() == held
     assert ledger([*trials, timed(B, 1.0)], [held]).standing_finals() is None
+
+
+def test_one_time_that_reads_too_low_does_not_keep_the_others_from_the_finals():
+    assert ledger([timed(DEFAULT, 1.887), timed(A, 2.144), timed(B, 2.148)]).finalists() == [0, 1, 2]
+    assert ledger([timed(DEFAULT, 1.887), timed(A, 2.144), timed(B, 3.0)]).finalists() == [0, 1]

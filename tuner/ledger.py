@@ -10,7 +10,8 @@ from tiletune.core.values import Config, Shape, canonical
 
 MOST_TRIES = 3
 MOST_LEADERS = 6
-# The search's timings are rough, so a config this near the best may yet be the best.
+# The search's timings are rough, so a config this near the runner-up may yet be the best. The fastest time is no
+# yardstick: on an H200 the first config of a 2 µs kernel has read 12% too low.
 LEADING_WITHIN = 1.10
 
 
@@ -59,7 +60,7 @@ class Ledger:
 
     def leaders(self) -> list[int]:
         timed = sorted((time, index) for index in self.latest if (time := self.time_us(index)) is not None)
-        return [index for time, index in timed[:MOST_LEADERS] if time <= LEADING_WITHIN * timed[0][0]]
+        return [index for time, index in timed[:MOST_LEADERS] if time <= LEADING_WITHIN * max(timed[:2])[0]]
 
     def finalists(self) -> list[int]:
         """The leaders, fastest first, then the default and the incumbent unless they have failed."""
