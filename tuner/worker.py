@@ -108,7 +108,7 @@ class Worker:
             else:
                 winner = outcome.winner
                 log.info(
-                    "job %d: %s %s: %.4g us with %s",
+                    "job %d: %s %s: %.2f us with %s",
                     *(job.id, job.kernel, describe(shape), winner.time_us, describe(winner.config)),
                 )
                 attempt.progress = Progress(attempt.progress.shapes_done + 1, attempt.progress.trials)
