@@ -18,7 +18,9 @@ def beats(challenger: Trial, holder: Trial) -> bool:
     gain = statistics.median(gains)
     deviation = statistics.median(abs(value - gain) for value in gains)
     noise = STANDARD_ERRORS * _MEDIAN_ERROR_PER_DEVIATION * deviation / math.sqrt(len(gains))
-    return gain > max(SMALLEST_GAIN, noise)
+    # Most rounds can favour a config whose median, the time that users see, is the higher one.
+    is_lower = statistics.median(challenger.samples_us) < statistics.median(holder.samples_us)
+    return is_lower and gain > max(SMALLEST_GAIN, noise)
 
 
 def passed_trial(finals: Finals, config: Config | None) -> Trial | None:

@@ -68,3 +68,7 @@ def test_a_leader_that_was_not_in_the_last_finals_calls_for_new_ones():
 def test_one_time_that_reads_too_low_does_not_keep_the_others_from_the_finals():
     assert ledger([timed(DEFAULT, 1.887), timed(A, 2.144), timed(B, 2.148)]).finalists() == [0, 1, 2]
     assert ledger([timed(DEFAULT, 1.887), timed(A, 2.144), timed(B, 3.0)]).finalists() == [0, 1]
+
+
+def test_a_winner_is_never_reported_slower_than_the_default():
+    assert pick([10.0, 17.0, 20.0], [9.0, 17.7, 18.0]) == DEFAULT
