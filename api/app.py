@@ -1,33 +1,72 @@
 """Builds the FastAPI application."""
 
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 
-from tiletune.api import jobs, listings, lookups, status_page
-from tiletune.api.access import Access
+from tiletune.api import jobs, listings, lookups, monitoring, overrides, status_page, work
+from tiletune.api.access import Access, Role
 from tiletune.api.state import State
-from tiletune.core.errors import BadInput, NotFound, TiletuneError
+from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError
 from tiletune.store import Store
 
+_STATUSES = ((Denied, 403), (NotFound, 404), (QueueFull, 429), (BadInput, 422), (TiletuneError, 503))
+_REFUSALS = {
+    400: "The body is not JSON",
+    401: "The token is missing or unknown",
+    403: "The token's role, or the caller's address, does not allow it",
+    404: "It names something that does not exist",
+    411: "The body has no Content-Length",
+    413: "The body is too large",
+    422: "A value is missing or not allowed",
+    429: "The queue is full",
+    503: "The database does not answer",
+}
 
-def create_app(store: Store, token: str | None = None) -> FastAPI:
-    app = FastAPI(title="tiletune", version="1", redoc_url=None)
-    app.state.tiletune = State(store)
-    app.add_middleware(Access, token=token)
-    app.add_exception_handler(TiletuneError, _refuse)
-    app.add_exception_handler(RequestValidationError, _refuse)
-    for module in (lookups, listings, jobs, status_page):
+
+class Refusal(BaseModel):
+    detail: str
+
+
+def create_app(store: Store, tokens: Mapping[str, Role]) -> FastAPI:
+    state = State(store)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        loops = [asyncio.create_task(state.follow()), asyncio.create_task(state.upkeep.run())]
+        yield
+        for loop in loops:
+            loop.cancel()
+        state.close()
+
+    refusals: dict[int | str, dict[str, Any]] = {
+        status: {"description": text, "model": Refusal} for status, text in _REFUSALS.items()
+    }
+    app = FastAPI(title="tiletune", version="1", redoc_url=None, lifespan=lifespan, responses=refusals)
+    app.state.tiletune = state
+    app.add_middleware(lookups.PlainLookups, service=state)
+    app.add_middleware(Access, tokens=tokens)  # The last one added runs first.
+    for kind in (TiletuneError, RequestValidationError, RecursionError):
+        app.add_exception_handler(kind, _refuse)
+    for module in (lookups, listings, jobs, overrides, work, monitoring, status_page):
         app.include_router(module.router)
+    if tokens:
+        schema = app.openapi()
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{"token": []}]
     return app
 
 
 def _refuse(request: Request, error: Exception) -> JSONResponse:
     """Every refusal has the same form: one message in `detail`."""
-    message = str(error)
+    message = "the body is nested too deeply" if isinstance(error, RecursionError) else str(error)
     if isinstance(error, RequestValidationError):
         message = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
-    status = (
-        404 if isinstance(error, NotFound) else 422 if isinstance(error, BadInput | RequestValidationError) else 503
-    )
-    return JSONResponse({"detail": message.encode(errors="replace").decode()}, status)
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 422)
+    return JSONResponse({"detail": message[:2000].encode(errors="replace").decode()}, status)

@@ -1,19 +1,20 @@
-"""Lists of devices, kernels and trials."""
+"""Lists of devices, kernels, workers and trials."""
 
-import dataclasses
 from datetime import datetime
 
 from fastapi import APIRouter
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 
 from tiletune.api.paging import Cursor, Limit, Page, page, slice_page
 from tiletune.api.state import Service
+from tiletune.core import wire
 from tiletune.core.device import Device
-from tiletune.core.errors import unknown_kernel
+from tiletune.core.jobs import WorkerStatus
 from tiletune.core.records import Build, Run, Status
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config, Shape
-from tiletune.store.store import StoredTrial
+from tiletune.store.trials import StoredTrial
 
 router = APIRouter(prefix="/v1")
 
@@ -36,22 +37,30 @@ class TrialItem(BaseModel):
     reason: str | None
     disturbed: str | None
     in_finals: bool
+    late: bool
+    withdrawn: bool
     run: Run
     created_at: datetime
 
 
 @router.get("/devices")
-def devices(service: Service, cursor: Cursor = None, limit: Limit = 100) -> Page[Device]:
-    return slice_page(service.view().devices, cursor, limit)
+async def devices(service: Service, cursor: Cursor = None, limit: Limit = 100) -> Page[Device]:
+    return slice_page((await service.current_view()).devices, cursor, limit)
 
 
 @router.get("/kernels")
-def kernels(service: Service, cursor: Cursor = None, limit: Limit = 100) -> Page[KernelSpec]:
-    return slice_page(service.view().specs, cursor, limit)
+async def kernels(service: Service, cursor: Cursor = None, limit: Limit = 100) -> Page[KernelSpec]:
+    return slice_page((await service.current_view()).specs, cursor, limit)
+
+
+@router.get("/workers")
+def workers(service: Service, cursor: Cursor = None, limit: Limit = 100) -> Page[WorkerStatus]:
+    """Those heard from within the length of a lease."""
+    return slice_page(service.store.queue.workers(), cursor, limit)
 
 
 @router.get("/trials")
-def trials(
+async def trials(
     service: Service,
     kernel: str | None = None,
     device: str | None = None,
@@ -60,22 +69,24 @@ def trials(
     limit: Limit = 100,
 ) -> Page[TrialItem]:
     """Oldest first."""
-    if kernel is not None and kernel not in (known := service.store.specs()):
-        raise unknown_kernel(kernel, known)
-    stored = service.store.list_trials(cursor or 0, limit + 1, kernel, device, status)
+    if kernel is not None:
+        (await service.current_view()).catalog.spec(kernel)
+    stored = await run_in_threadpool(service.store.list_trials, cursor or 0, limit + 1, kernel, device, status)
     return page([_item(each) for each in stored], limit, lambda item: item.id)
 
 
 def _item(stored: StoredTrial) -> TrialItem:
     problem = stored.problem
     return TrialItem(
-        **{**dataclasses.asdict(stored.trial), "id": stored.number},
+        **{**wire.fields_of(stored.trial), "id": stored.number},
         kernel=problem.kernel,
         shape=problem.shape,
         device=problem.device.name,
         build=problem.build,
         time_us=stored.trial.time_us,
         in_finals=stored.in_finals,
+        late=stored.late,
+        withdrawn=stored.withdrawn,
         run=stored.run,
         created_at=stored.created_at,
     )

@@ -1,27 +1,80 @@
-"""What the routes share."""
+"""What the routes share: the store, and the winners in memory."""
 
-import threading
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from tiletune.core.view import View
+from tiletune.api.snapshots import Snapshots
+from tiletune.api.upkeep import Upkeep
+from tiletune.core.lookup import Match
+from tiletune.core.view import Changes, View
 from tiletune.store import Store
+
+POLL_SECONDS = 0.2
+# After this long a request is answered from memory, so that lookups outlast a database outage.
+PATIENCE_SECONDS = 0.5
 
 
 class State:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self._view: tuple[int, View] | None = None
-        self._loading = threading.Lock()
+    """Only the event loop may use `view`."""
 
-    def view(self) -> View:
-        """Kept in memory, and loaded again only after some process has changed a winner."""
-        revision = self.store.revision()
-        with self._loading:
-            if self._view is None or self._view[0] < revision:
-                self._view = revision, self.store.view()
-            return self._view[1]
+    def __init__(self, store: Store) -> None:
+        self.store, self.upkeep, self.snapshots = store, Upkeep(store), Snapshots()
+        self.view = store.view()
+        self.lookups: Counter[Match] = Counter()
+        self._revision_reader = store.revision_reader()
+        self._wanted, self._next_refresh = asyncio.Event(), asyncio.Event()
+        self._refreshing_since = float("inf")
+
+    async def recent_view(self) -> View:
+        """Current on SQLite, where asking is cheap. On PostgreSQL it may lag by one poll."""
+        return self.view if self._revision_reader is None else await self.current_view()
+
+    async def current_view(self) -> View:
+        if self._revision_reader is not None and self._revision_reader.read() in (self.view.revision, None):
+            return self.view
+        if time.monotonic() - self._refreshing_since < PATIENCE_SECONDS:
+            self._wanted.set()
+            await _wait(self._next_refresh, PATIENCE_SECONDS)
+        return self.view
+
+    async def follow(self) -> None:
+        """Applies what any process changes, for as long as the service runs."""
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "tiletune-follow")
+        while True:
+            await _wait(self._wanted, POLL_SECONDS)
+            self._wanted.clear()
+            refreshed, self._next_refresh = self._next_refresh, asyncio.Event()
+            self._refreshing_since = time.monotonic()
+            with self.upkeep.noting_failure():
+                news = await loop.run_in_executor(thread, self._read_news)
+                if isinstance(news, View):
+                    self.view = news
+                elif news is not None:
+                    self.view.apply(news)
+            self._refreshing_since = float("inf")
+            refreshed.set()
+
+    def close(self) -> None:
+        if self._revision_reader is not None:
+            self._revision_reader.close()
+
+    def _read_news(self) -> View | Changes | None:
+        if self.store.revision() == self.view.revision:
+            return None
+        changes = self.store.changes(self.view.revision)
+        return changes if self.view.can_apply(changes) else self.store.view()
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 async def _state(request: Request) -> State:

@@ -1,9 +1,11 @@
 """The front page: the latest winners and jobs."""
 
+import heapq
 from collections.abc import Iterable, Sequence
 from html import escape
 
 from fastapi import APIRouter
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 
 from tiletune.api.state import Service
@@ -25,16 +27,15 @@ _PAGE = """<!doctype html>
 
 
 @router.get("/", include_in_schema=False)
-def front_page(service: Service) -> HTMLResponse:
-    latest = sorted(service.view().winners, key=lambda winner: winner.tuned_at, reverse=True)[:ROWS]
+async def front_page(service: Service) -> HTMLResponse:
+    latest = heapq.nlargest(ROWS, (await service.current_view()).winners, key=lambda winner: winner.tuned_at)
     winners = _table(("kernel", "shape", "device", "default µs", "best µs", "config"), map(_winner_row, latest))
-    jobs = _table(
-        ("job", "kernel", "device", "state", "shapes", "error"), map(_job_row, service.store.list_jobs(None, ROWS))
-    )
+    newest = await run_in_threadpool(service.store.queue.jobs, None, ROWS)
+    jobs = _table(("job", "kernel", "device", "state", "shapes", "note"), map(_job_row, newest))
     return HTMLResponse(
         _PAGE.format(
             winners=winners or "<p>None yet. Run <code>tiletune tune --suite starter</code>.</p>",
-            jobs=jobs or "<p>None yet. Submit one with <code>POST /v1/jobs</code>.</p>",
+            jobs=jobs or "<p>None yet. Submit one with <code>tiletune jobs submit</code>.</p>",
         )
     )
 
@@ -53,7 +54,7 @@ def _job_row(job: Job) -> Sequence[object]:
         job.device,
         job.state,
         f"{job.progress.shapes_done} of {len(job.shapes)}",
-        job.error or "",
+        job.error or job.waiting or "",
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.harness import TILETUNE, empty_state, report, run_json, side_by_side, table
 from tiletune.client.registry import find_kernel
-from tiletune.core.jobs import JobState
+from tiletune.core.jobs import JobRequest, JobState
 from tiletune.core.values import Config, Shape, describe
 from tiletune.store import Store
 from tiletune.tuner.compile_pool import CompilePool
@@ -47,13 +47,13 @@ def tune_with(tuner: str, environment: dict[str, str]) -> dict[str, Any]:
 
 def later_shapes(environment: dict[str, str]) -> list[float]:
     """Seconds from submitting each job to its end. The first job also pays for starting the worker's processes."""
-    store, seconds = Store(environment["TILETUNE_DB"]), []
+    queue, seconds = Store(environment["TILETUNE_DB"]).queue, []
     with subprocess.Popen([*TILETUNE, "worker", "--json"], env=environment, stdout=subprocess.PIPE) as worker:
         try:
             device = json.loads(worker.stdout.readline())["devices"][0]
             for change in LATER_SHAPES:
-                started, job = time.monotonic(), store.submit("blocksparse", device, [SDD | change], None)
-                while (job := store.job(job.id)).state is not JobState.DONE:
+                started, job = time.monotonic(), queue.submit(JobRequest("blocksparse", device, [SDD | change]))
+                while (job := queue.job(job.id)).state is not JobState.DONE:
                     if job.state is JobState.FAILED or time.monotonic() > started + JOB_SECONDS:
                         sys.exit(f"job {job.id} is {job.state}: {job.error}")
                     time.sleep(0.02)

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from tiletune.cli import best, doctor, kernels, replay, serve, tune, worker
+from tiletune.cli import best, doctor, fleet, jobs, kernels, replay, serve, tune, worker
 from tiletune.cli.output import say
 from tiletune.core.errors import BadInput, TiletuneError
 
@@ -23,11 +23,15 @@ for command in (
     best.best,
     serve.serve,
     worker.worker,
+    fleet.workers,
+    fleet.pin,
+    fleet.withdraw,
     kernels.kernels,
     doctor.doctor,
     replay.replay,
 ):
     app.command()(command)
+app.add_typer(jobs.app, name="jobs")
 
 
 def run() -> int:

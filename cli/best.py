@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 from typing import Annotated, Any
 
 import typer
@@ -24,17 +23,16 @@ def best(
     kernel: Annotated[str, typer.Argument(metavar="KERNEL")],
     axes: Annotated[list[str] | None, typer.Argument(metavar="AXIS=V...")] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="Default: this machine's.")] = None,
-    url: Annotated[str | None, typer.Option(help="Ask a service instead of a database. Default: TILETUNE_URL.")] = None,
+    url: options.Url = None,
     db: options.Database = None,
     as_json: options.Json = False,
 ) -> None:
     """Print the config that is served for a shape."""
-    if url and db:
-        raise BadInput("give --url or --db, not both")
+    url = options.service_url(url, db)
     values, asked = options.assignments(axes), Device(device) if device else _local_device()
     if misplaced := sorted(LOOKUP_PARAMETERS & values.keys()):
         raise BadInput(f"{misplaced[0]!r} is not an axis; `tiletune best --help` lists the options")
-    if url := url or (None if db else os.environ.get("TILETUNE_URL")):
+    if url:
         answer = _ask_service(url, kernel, values, asked)
     else:
         from tiletune.store import Store

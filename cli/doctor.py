@@ -74,7 +74,7 @@ def _tuning() -> Iterator[Check]:
 def _database(db: str | None) -> Check:
     try:
         store = open_for_writing(db)
-        return Check("database", True, f"{store.database.path}, {len(store.view().winners)} winners")
+        return Check("database", True, f"{store.database.name}, {len(store.view().winners)} winners")
     except TiletuneError as error:
         return Check("database", False, str(error))
 

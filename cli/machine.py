@@ -15,6 +15,7 @@ from tiletune.client.registry import load_and_hash_kernels
 from tiletune.core import snapshot
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
+from tiletune.core.jobs import LEASE_SECONDS
 
 if TYPE_CHECKING:
     from tiletune.store import Store
@@ -26,10 +27,10 @@ def require_libraries() -> None:
         raise BadInput(reason)
 
 
-def open_for_writing(db: str | None) -> "Store":
+def open_for_writing(db: str | None, lease_seconds: float = LEASE_SECONDS) -> "Store":
     from tiletune.store import Store
 
-    store = Store(db)
+    store = Store(db, lease_seconds)
     atexit.register(store.database.close)  # Folds the write-ahead log into the database's one file.
     store.database.check_writable()
     return store
@@ -61,4 +62,5 @@ def suite_here(suite: str, gpus: int) -> str:
 
 def share_winners(store: "Store", device: Device) -> None:
     """Lets programs on this machine use the winners without a service."""
-    disk_cache.write(device, store.database.url, snapshot.encode(store.view().snapshot(device)))
+    with store.current_view() as view:
+        disk_cache.write(device, store.database.url, snapshot.encode(view.snapshot(device)))

@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import os
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -11,9 +12,17 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on s
 Database = Annotated[
     str | None,
     typer.Option(
-        "--db", metavar="URL", help="A SQLite URL or file. Default: TILETUNE_DB, else the user's data folder."
+        "--db",
+        metavar="URL",
+        help="A SQLite file, or a SQLite or PostgreSQL URL. Default: TILETUNE_DB, else the user's data folder.",
     ),
 ]
+Url = Annotated[
+    str | None, typer.Option(help="A service, instead of a database. Default: TILETUNE_URL. Token: TILETUNE_TOKEN.")
+]
+FleetDevice = Annotated[str | None, typer.Option(metavar="NAME", help="May be left out while only one is known.")]
+TritonVersion = Annotated[str | None, typer.Option(metavar="VERSION", help="The build's Triton version.")]
+SourceHash = Annotated[str | None, typer.Option(metavar="HASH", help="The build's source hash.")]
 Modules = Annotated[
     list[str] | None,
     typer.Option("--kernels", metavar="MODULE", help="A module or Python file that declares more kernels."),
@@ -22,6 +31,12 @@ TrialSeconds = Annotated[
     float, typer.Option("--trial-seconds", min=0.1, help="Time limit for compiling, and for running, one config.")
 ]
 TRIAL_SECONDS = 120.0
+
+
+def service_url(url: str | None, db: str | None) -> str | None:
+    if url and db:
+        raise BadInput("give --url or --db, not both")
+    return url or (None if db else os.environ.get("TILETUNE_URL") or None)
 
 
 def assignments(words: Sequence[str] | None) -> dict[str, str]:

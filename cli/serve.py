@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import gc
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -20,6 +21,7 @@ from tiletune.cli.output import print_json, say
 from tiletune.client.probe import missing_library
 from tiletune.core.addresses import is_loopback
 from tiletune.core.errors import BadInput
+from tiletune.core.jobs import LEASE_SECONDS
 from tiletune.core.lifetime import end_with_parent
 
 if TYPE_CHECKING:
@@ -28,15 +30,29 @@ if TYPE_CHECKING:
 HOST = "127.0.0.1"
 PORT = 8720
 WORKER_EXIT_SECONDS = 20
+SERVER_SETTINGS: dict[str, Any] = {
+    "log_level": "warning",
+    "access_log": False,
+    "proxy_headers": False,
+    "timeout_graceful_shutdown": 5,
+}
 
-Host = Annotated[str, typer.Option(help="Any address but loopback needs TILETUNE_TOKEN.")]
+Host = Annotated[str, typer.Option(help="Any address but loopback needs a token, such as TILETUNE_TOKEN.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 
 
-def serve(host: Host = HOST, port: Port = PORT, db: options.Database = None, as_json: options.Json = False) -> None:
+def serve(
+    host: Host = HOST,
+    port: Port = PORT,
+    lease_seconds: Annotated[
+        float, typer.Option(min=1, max=86400, help="How long a silent worker keeps its shape.")
+    ] = LEASE_SECONDS,
+    db: options.Database = None,
+    as_json: options.Json = False,
+) -> None:
     """Run the service."""
     with _listen(host, port) as listener:
-        _serve(listener, open_for_writing(db), as_json)
+        _serve(listener, open_for_writing(db, lease_seconds), as_json)
 
 
 def up(
@@ -51,15 +67,19 @@ def up(
         store = open_for_writing(db)
         if reason := missing_library():
             say(f"No worker is started: {reason}.")
-        with contextlib.nullcontext() if reason else _workers(str(store.database.path), modules or []):
+        with contextlib.nullcontext() if reason else _workers(db, modules or []):
             _serve(listener, store, as_json)
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    if not is_loopback(host) and not os.environ.get("TILETUNE_TOKEN"):
+    from tiletune.api.access import tokens_from
+
+    if not tokens_from(os.environ) and not is_loopback(host):
         raise BadInput(f"other machines can reach {host!r}, so the service needs a token; set TILETUNE_TOKEN")
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise BadInput(f"port {port} is in use; stop what listens there, or choose another with --port") from error
@@ -72,26 +92,32 @@ def _listen(host: str, port: int) -> socket.socket:
 def _serve(listener: socket.socket, store: "Store", as_json: bool) -> None:
     import uvicorn
 
+    from tiletune.api.access import tokens_from
     from tiletune.api.app import create_app
 
-    app = create_app(store, os.environ.get("TILETUNE_TOKEN"))
+    app = create_app(store, tokens_from(os.environ))
+    gc.freeze()  # A full collection of the winners would stall every request.
+    # The event loop gives up the interpreter's lock at each write, and would wait 5 ms for a busy thread to return it.
+    sys.setswitchinterval(0.0002)
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    say(f"Serving {store.database.path} at {url}. Ctrl-C stops it.")
+    say(f"Serving {store.database.name} at {url}. Ctrl-C stops it.")
     if as_json:
         print_json({"url": url, "db": store.database.url})
-    settings = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=5)
+    settings = uvicorn.Config(app, **SERVER_SETTINGS)
     with contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(settings).run([listener])
 
 
 @contextlib.contextmanager
-def _workers(db: str, modules: Sequence[str]) -> Iterator[None]:
+def _workers(db: str | None, modules: Sequence[str]) -> Iterator[None]:
     """In a process of their own, so that the service never imports kernel code."""
-    command = [sys.executable, "-P", "-m", "tiletune.cli", "worker", "--suite", "starter", "--db", db]
+    command = [sys.executable, "-P", "-m", "tiletune.cli", "worker", "--suite", "starter"]
     command += [f"--kernels={module}" for module in modules]
     tie = functools.partial(end_with_parent, signal.SIGTERM)
-    process = subprocess.Popen(command, stdout=sys.stderr, start_new_session=True, preexec_fn=tie)
+    # Not an argument, which other users could read, with its password.
+    environment = os.environ | {"TILETUNE_URL": ""} | ({"TILETUNE_DB": db} if db else {})
+    process = subprocess.Popen(command, env=environment, stdout=sys.stderr, start_new_session=True, preexec_fn=tie)
     stopping = threading.Event()
 
     def report_exit() -> None:

@@ -12,7 +12,7 @@ from tiletune.cli.output import microseconds, print_json, print_table, say
 from tiletune.cli.shape_files import read_shapes
 from tiletune.client.declaration import Tunable
 from tiletune.core import grids
-from tiletune.core.errors import BadInput, TiletuneError, unknown_kernel
+from tiletune.core.errors import BadInput, TiletuneError, Unavailable, unknown_kernel
 from tiletune.core.values import Shape, canonical, describe
 from tiletune.tuner.processes import start_fork_server
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES
@@ -67,7 +67,8 @@ def tune(
             say("Interrupted. The finished trials are stored; run the same command to go on.")
             raise
         finally:
-            machine.share_winners(store, tuner.machine.device)
+            with contextlib.suppress(Unavailable):  # The shapes that it cost are reported below.
+                machine.share_winners(store, tuner.machine.device)
 
     _report(tuner.machine.device.name, results, failures, as_json)
     if failures:

@@ -2,91 +2,119 @@
 
 import contextlib
 import functools
+import os
 import signal
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tiletune.cli import machine, options
+from tiletune.cli.desk import DatabaseDesk, Desk, ServiceDesk
 from tiletune.cli.output import print_json
 from tiletune.client.declaration import Tunable
 from tiletune.core.device import INTERPRETER, Device
 from tiletune.core.errors import BadInput
+from tiletune.core.jobs import INTERPRETER_BUDGET, JobRequest
+from tiletune.core.results import Dispatcher
 from tiletune.tuner.processes import start_fork_server
+from tiletune.tuner.search import DEFAULT_STRATEGY, strategy_named
 from tiletune.tuner.shapes import suite_shapes
 
 if TYPE_CHECKING:
-    from tiletune.store import Store
-    from tiletune.tuner.tuner import Tuner
-
-# The interpreter only shows the loop at work, so a few configs are enough.
-INTERPRETER_BUDGET = 4
+    from tiletune.tuner.worker import Worker
 
 
 def worker(
+    url: options.Url = None,
     suite: Annotated[str | None, typer.Option(help="Queue this suite for this machine's devices first.")] = None,
     until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit when no job is left to take.")] = False,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Work on the GPUs of this Ray cluster.")] = None,
+    max_gpus: Annotated[int | None, typer.Option(min=1, help="Use at most this many GPUs.")] = None,
+    compilers: Annotated[int | None, typer.Option(min=1, help="Compiling processes. Default: one per core.")] = None,
     trial_seconds: options.TrialSeconds = options.TRIAL_SECONDS,
     modules: options.Modules = None,
     db: options.Database = None,
     as_json: options.Json = False,
 ) -> None:
-    """Take jobs from the database and tune them, on every visible GPU."""
+    """Take jobs from a service or a database and tune them, on every visible GPU."""
+    url, modules = options.service_url(url, db or (None if url else os.environ.get("TILETUNE_DB"))), modules or []
+    if ray is not None:
+        if url is None or suite or until_idle:
+            raise BadInput("--ray needs the service's URL in --url, and takes neither --suite nor --until-idle")
+        from tiletune.cli.cluster import keep_workers
+
+        arguments = [f"--url={url}", f"--trial-seconds={trial_seconds}", *(f"--kernels={each}" for each in modules)]
+        return keep_workers(ray, url, arguments, compilers, max_gpus, as_json)
+
     machine.require_libraries()
     start_fork_server()
 
     from tiletune.tuner.compile_pool import CompilePool
     from tiletune.tuner.tuner import Tuner
+    from tiletune.tuner.worker import Worker
 
-    store, modules = machine.open_for_writing(db), modules or []
+    stop = threading.Event()
     with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(contextlib.closing(CompilePool(modules, trial_seconds)))
+        dispatcher, desk, after_shape = _connect(url, db, stop, stack)
+        pool = stack.enter_context(contextlib.closing(CompilePool(modules, trial_seconds, compilers)))
 
-        def tuner_for(gpu: int) -> Tuner:
-            return stack.enter_context(contextlib.closing(Tuner(store, pool, modules, gpu, trial_seconds)))
+        def worker_for(gpu: int) -> Worker:
+            made = Worker(dispatcher, lambda results: Tuner(results, pool, modules, gpu, trial_seconds), stop)
+            stack.callback(made.tuner.close)
+            return made
 
-        tuners = [tuner_for(0)]
-        gpus = machine.count_gpus(tuners[0])
-        tuners += map(tuner_for, range(1, gpus))
+        workers = [worker_for(0)]
+        gpus = machine.count_gpus(workers[0].tuner)
+        workers += map(worker_for, range(1, min(gpus, max_gpus or gpus)))
         tunables = machine.load_quietly(modules)
-        devices = [tuner.machine.device for tuner in tuners]
-        for device in dict.fromkeys(devices):
-            store.register(device, [tunable.spec for tunable in tunables.values()])
-            if suite:
-                _queue(store, device, tunables.values(), machine.suite_here(suite, gpus))
+        strategy_named(DEFAULT_STRATEGY)  # Imports its libraries now, and not during the first job.
+        devices = [each.tuner.machine.device for each in workers]
+        for each in workers:
+            each.enrol(tunables, waits=not until_idle)
+        for device in dict.fromkeys(devices) if suite else ():
+            _queue(desk, device, tunables.values(), machine.suite_here(suite or "", gpus))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
         if as_json:
             print_json({"devices": [device.name for device in devices], "kernels": list(tunables)})
-        _work(store, tuners, tunables, until_idle)
+        return _work(workers, stop, until_idle, after_shape)
 
 
-def _queue(store: "Store", device: Device, tunables: Iterable[Tunable], suite: str) -> None:
-    """A job per shape, so that all GPUs of a model share the work."""
+def _connect(
+    url: str | None, db: str | None, stop: threading.Event, stack: contextlib.ExitStack
+) -> tuple[Dispatcher, Desk, Callable[[Device], None]]:
+    if url is None:
+        store = machine.open_for_writing(db)
+        return store, DatabaseDesk(store), functools.partial(machine.share_winners, store)
+    from tiletune.tuner.remote import Remote
+
+    return stack.enter_context(contextlib.closing(Remote(url, stop))), ServiceDesk(url), lambda device: None
+
+
+def _queue(desk: Desk, device: Device, tunables: Iterable[Tunable], suite: str) -> None:
+    """A job per shape, so that suites which overlap share jobs."""
     requests = [(tunable.name, shape) for tunable in tunables for shape in suite_shapes(tunable, suite)]
     if not requests:
         raise BadInput(f"unknown suite {suite!r}; `tiletune kernels` lists the suites")
     for kernel, shape in requests:
-        store.submit(kernel, device.name, [shape], INTERPRETER_BUDGET if device == INTERPRETER else None)
+        desk.submit(JobRequest(kernel, device.name, [shape], INTERPRETER_BUDGET if device == INTERPRETER else None))
 
 
-def _work(store: "Store", tuners: Sequence["Tuner"], tunables: Mapping[str, Tunable], until_idle: bool) -> None:
-    """A thread per GPU. On a signal, each hands its job back."""
-    from tiletune.tuner.worker import Worker
-
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    workers = [Worker(tuner, tunables, functools.partial(machine.share_winners, store)) for tuner in tuners]
+def _work(
+    workers: Sequence["Worker"], stop: threading.Event, until_idle: bool, after_shape: Callable[[Device], None]
+) -> None:
+    """A thread per GPU. On a signal, each hands its shape back."""
     with ThreadPoolExecutor(len(workers), "tiletune-worker") as threads:
         try:
-            busy = {threads.submit(each.run, stop, until_idle) for each in workers}
+            busy = {threads.submit(each.run, until_idle, after_shape) for each in workers}
             while busy and not stop.is_set():
                 ended, busy = wait(busy, 0.2, FIRST_EXCEPTION)
-                for each in ended:
-                    each.result()
+                for outcome in ended:
+                    outcome.result()
         finally:
             stop.set()
-            for tuner in tuners:
-                tuner.close()
+            for each in workers:
+                each.tuner.close()

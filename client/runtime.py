@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tiletune.client import sources
+from tiletune.client import misses, sources
 from tiletune.client.declaration import Tunable
 from tiletune.client.probe import gpu_count, probe
 from tiletune.client.registry import find_kernel
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
+from tiletune.core.jobs import Miss
 from tiletune.core.lookup import Answer, Catalog, Match
 from tiletune.core.values import Config, Shape, canonical, describe
 
@@ -39,6 +40,7 @@ def refresh() -> None:
     """Makes later launches load the winners again. Captured graphs keep their configs."""
     global _memory
     _memory = _Memory()
+    misses.forget()
 
 
 def resolve(kernel: str, **axes: object) -> Answer:
@@ -77,12 +79,20 @@ def _choose(memory: _Memory, tunable: Tunable, shape: Shape, device: Device) -> 
     key, build = _bucket_key(tunable, shape, device), tunable.build
     if key not in memory.by_bucket:
         catalog = _catalog(memory, tunable, device)
-        memory.by_bucket.setdefault(key, catalog.candidates(tunable.name, shape, device, build.triton, build.source))
-    for answer in memory.by_bucket[key]:
+        memory.by_bucket.setdefault(
+            key, list(catalog.candidates(tunable.name, shape, device, build.triton, build.source))
+        )
+    candidates = memory.by_bucket[key]
+    for answer in candidates:
         config = answer.config
         if config is not None and tunable.allows(config, shape) and (*key, canonical(config)) not in memory.refused:
-            return answer
-    return Answer(tunable.name, Match.DEFAULT, tunable.default(shape))
+            break
+    else:
+        answer = Answer(tunable.name, Match.DEFAULT, tunable.default(shape))
+    if answer.match is not Match.EXACT:
+        miss = Miss(tunable.name, device.name, dict(shape), build, unusable=candidates[0].match is Match.EXACT)
+        misses.report(os.environ.get("TILETUNE_URL"), key[2], miss)
+    return answer
 
 
 def _bucket_key(tunable: Tunable, shape: Shape, device: Device) -> tuple[Tunable, Device, str]:

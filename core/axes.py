@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tiletune.core.errors import BadInput
-from tiletune.core.values import Scalar, spell
+from tiletune.core.values import LONGEST_TEXT, Scalar, spell
 
 LARGEST_SIZE = 2**40
 
@@ -38,8 +38,8 @@ class Axis:
     bucketed: bool = False
     default: Scalar = None
     choices: tuple[Scalar, ...] = ()
-    edges: tuple[float, ...] = ()
-    maximum: float = LARGEST_SIZE
+    edges: tuple[int | float, ...] = ()
+    maximum: int | float = LARGEST_SIZE
     multiple_of: int = 1
 
     def __post_init__(self) -> None:
@@ -73,10 +73,11 @@ class Axis:
             return f"{noun} from {self.multiple_of} to {'2^40' if self.maximum == LARGEST_SIZE else int(self.maximum)}"
         if self.kind == "float":
             return f"a number above 0 and at most {self.maximum:g}"
-        return {"bool": "true or false", "text": "some text", "dtype": "a dtype"}[self.kind]
+        text = f"1 to {LONGEST_TEXT} printable characters"
+        return {"bool": "true or false", "text": text, "dtype": "a dtype"}[self.kind]
 
     def _convert(self, raw: object) -> Scalar:
-        if raw is None or isinstance(raw, list | dict):
+        if raw is None or isinstance(raw, (list, dict)):
             return None
         text = str(raw).strip()
         if self.kind == "int":
@@ -99,4 +100,4 @@ class Axis:
             return value in self.choices
         if self.kind in ("int", "float"):
             return bool(0 < value <= self.maximum and (self.kind == "float" or value % self.multiple_of == 0))
-        return bool(value != "")
+        return isinstance(value, bool) or (0 < len(value) <= LONGEST_TEXT and value.isprintable())

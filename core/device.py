@@ -1,5 +1,6 @@
 """A GPU model."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -35,6 +36,7 @@ class Device:
 INTERPRETER = Device("interpreter", "interpreter", 0, 0, 0)
 
 
+@functools.lru_cache(256)
 def device_key(name: str) -> str:
     """Names match whatever their letter case, spaces or underscores."""
     return "".join(name.replace("_", " ").split()).casefold()

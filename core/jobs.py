@@ -1,13 +1,19 @@
-"""A request to tune some shapes of one kernel on one device."""
+"""Jobs, the misses that lead to them, and the workers that take them."""
 
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
+from typing import Literal
 
+from tiletune.core.device import Device
+from tiletune.core.records import Build, Run
+from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape
 
-LEASE_SECONDS = 60
+LEASE_SECONDS = 60.0
 MOST_ATTEMPTS = 3
+# The interpreter only shows the loop at work, so a few configs are enough.
+INTERPRETER_BUDGET = 4
 
 
 class JobState(StrEnum):
@@ -16,6 +22,18 @@ class JobState(StrEnum):
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    kernel: str
+    device: str
+    shapes: list[Shape]
+    budget: int | None = None
+    """Configs per shape."""
+    priority: int = 0
+    build: Build | None = None
+    """If given, only a worker with this build takes the job."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +49,61 @@ class Job:
     device: str
     shapes: list[Shape]
     budget: int | None
+    priority: int
+    build: Build | None
+    origin: Literal["request", "miss"]
+    reports: int
+    """How often programs have reported its miss."""
     state: JobState
     progress: Progress
+    waiting: str | None
+    """Why no worker can take it, if none can."""
     error: str | None
     created_at: datetime
+    ended_at: datetime | None
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A shape for which a program had no exact winner."""
+
+    kernel: str
+    device: str
+    shape: Shape
+    build: Build | None = None
+    unusable: bool = False
+    """There is an exact winner, but the program cannot launch it."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What the worker of one GPU can run. Its run's id identifies it."""
+
+    run: Run
+    device: Device
+    specs: list[KernelSpec]
+    builds: dict[str, Build]
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    run: Run
+    device: str
+    builds: dict[str, Build]
+    job: int | None
+    withdrawn: bool
+    seen_at: datetime
 
 
 @dataclass(frozen=True)
 class Lease:
-    """One worker's hold on a job. It lapses unless renewed, so a dead worker's job is taken up again."""
+    """One attempt at one shape of a job. It lapses unless renewed, so a dead worker's shape is taken up again."""
 
-    job: Job
     token: str
+    seconds: float
+    job: int
+    kernel: str
+    shape: Shape
+    defaulted: list[str]
+    """The axes that are at their defaults, which a worker with an older declaration need not know."""
+    budget: int | None

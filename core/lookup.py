@@ -1,19 +1,20 @@
 """The lookup rule. The service and the client both use it, so they agree."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput, unknown_kernel
+from tiletune.core.neighbours import Tree, nearest_first
 from tiletune.core.records import Build, Fault, Problem, Winner
 from tiletune.core.spec import KernelSpec
-from tiletune.core.values import Config, Shape, canonical
+from tiletune.core.values import Config, Shape
 
 FARTHEST_RATIO = 4
+_MOST_REMEMBERED = 4096
 
 
 class Match(StrEnum):
@@ -22,9 +23,6 @@ class Match(StrEnum):
     NEAREST_SHAPE = "nearest_shape"
     SIMILAR_DEVICE = "similar_device"
     DEFAULT = "default"
-
-
-_TIERS = list(Match)
 
 
 @dataclass(frozen=True)
@@ -41,18 +39,11 @@ class Answer:
     build: Build | None = None
 
 
-def distance(spec: KernelSpec, a: Shape, b: Shape, farthest: float = FARTHEST_RATIO) -> float | None:
-    """Log distance between two buckets; None if a fixed axis differs or a ranged one is too far off."""
-    squares = 0.0
-    for axis in spec.axes:
-        if a[axis.name] != b[axis.name]:
-            if not axis.ranged:
-                return None
-            ratio = max(a[axis.name], b[axis.name]) / min(a[axis.name], b[axis.name])
-            if ratio > farthest:
-                return None
-            squares += math.log2(ratio) ** 2
-    return math.sqrt(squares)
+class _Place(NamedTuple):
+    """A bucket: its kernel and fixed axes, and its ranged ones."""
+
+    family: tuple[Any, ...]
+    point: tuple[float, ...]
 
 
 class Catalog:
@@ -60,14 +51,15 @@ class Catalog:
 
     def __init__(self, specs: Iterable[KernelSpec], winners: Iterable[Winner], faults: Iterable[Fault] = ()) -> None:
         self.specs = {spec.name: spec for spec in specs}
-        self._families: dict[tuple[Any, ...], list[tuple[Shape, Winner]]] = defaultdict(list)
-        self._builds: dict[tuple[str, str], dict[Build, float]] = defaultdict(dict)
+        self._trees: dict[Device, dict[tuple[Any, ...], Tree[Winner]]] = {}
+        self._faults: dict[tuple[_Place, Build], list[Fault]] = {}
+        self._builds: dict[tuple[str, str], dict[Build, dict[int, Winner]]] = defaultdict(dict)
+        self._ranked_builds: dict[tuple[str, str], list[Build]] = {}
+        self._relatives: dict[Device, tuple[list[Device], list[Device]]] = {}
         for winner in winners:
-            self._add(winner)
-        self._faults: dict[tuple[str, Build, str], list[Fault]] = defaultdict(list)
+            self.add(winner)
         for fault in faults:
-            if (bucket := self._bucket(fault.problem)) is not None:
-                self._faults[fault.problem.kernel, fault.problem.build, canonical(bucket)].append(fault)
+            self.add(fault)
 
     def spec(self, kernel: str) -> KernelSpec:
         if kernel not in self.specs:
@@ -76,56 +68,104 @@ class Catalog:
 
     def candidates(
         self, kernel: str, shape: Shape, device: Device, triton: str | None = None, source: str | None = None
-    ) -> Sequence[Answer]:
+    ) -> Iterator[Answer]:
         """Every answer for a parsed shape, best first. The last is always the default."""
-        spec = self.spec(kernel)
-        bucket = spec.bucket(shape)
-        build = self._build(kernel, device, triton, source)
-        faults = self._faults.get((kernel, build, canonical(bucket)), ()) if self._faults else ()
+        place, build = _place(self.spec(kernel), shape), self.build(kernel, device, triton, source)
+        faults = self._faults.get((place, build), ()) if self._faults else ()
         barred = [fault.config for fault in faults if device.is_same_model(fault.problem.device)]
-        ranked = []
-        for tuned_bucket, winner in self._families.get(_family(spec, shape), ()):
-            gap = distance(spec, bucket, tuned_bucket)
-            match = None if gap is None else _tier(winner, device, build, gap)
-            if match is not None and winner.config not in barred:
-                ranked.append(((_TIERS.index(match), gap, *_preference(winner, device, build)), match, winner))
-        ranked.sort(key=lambda entry: entry[0])
-        return [*(_answer(match, winner) for _, match, winner in ranked), Answer(kernel, Match.DEFAULT)]
+        same, similar = self._related_devices(device)
+        for devices in (same, similar):
+            for gap, winners in self._nearest(devices, place, FARTHEST_RATIO):
+                if len(winners) > 1:
+                    winners.sort(key=lambda winner: _preference(winner, device, build))
+                for winner in winners:
+                    if winner.config in barred:
+                        continue
+                    if devices is same:
+                        same_bucket = Match.EXACT if winner.problem.build == build else Match.OTHER_BUILD
+                        yield _answer(Match.NEAREST_SHAPE if gap else same_bucket, winner)
+                    elif device.shared_memory is None or winner.shared_memory <= device.shared_memory:
+                        yield _answer(Match.SIMILAR_DEVICE, winner)
+        yield Answer(kernel, Match.DEFAULT)
 
-    def _bucket(self, problem: Problem) -> Shape | None:
+    def neighbours(self, problem: Problem, farthest_ratio: float) -> Iterator[Winner]:
+        """Other problems' winners on this or a similar device, nearest first."""
+        if (place := self._place_of(problem)) is not None:
+            same, similar = self._related_devices(problem.device)
+            for _, winners in self._nearest([*same, *similar], place, farthest_ratio):
+                winners.sort(key=lambda winner: (winner.problem.device not in same, -winner.tuned_at.timestamp()))
+                yield from (winner for winner in winners if winner.problem != problem)
+
+    def build(self, kernel: str, device: Device, triton: str | None = None, source: str | None = None) -> Build:
+        """Fills in what was not named: the highest Triton version tuned on the device, and its last-tuned source."""
+        key = kernel, device.key
+        if key not in self._ranked_builds and (tuned := self._builds.get(key)):
+            self._ranked_builds[key] = sorted(
+                tuned, key=lambda b: (b.version, max(w.tuned_at.timestamp() for w in tuned[b].values())), reverse=True
+            )
+        for build in self._ranked_builds.get(key, ()):
+            if triton in (None, build.triton) and source in (None, build.source):
+                return build
+        return Build(triton or "", source or "")
+
+    def add(self, record: Winner | Fault) -> None:
+        problem = record.problem
+        if (place := self._place_of(problem)) is None:
+            return
+        if isinstance(record, Fault):
+            self._faults.setdefault((place, problem.build), []).append(record)
+            return
+        if problem.device not in self._trees:
+            self._trees[problem.device] = defaultdict(Tree)
+            self._relatives.clear()
+        self._trees[problem.device][place.family].items_at(place.point).append(record)
+        self._builds[problem.kernel, problem.device.key].setdefault(problem.build, {})[id(record)] = record
+        self._ranked_builds.pop((problem.kernel, problem.device.key), None)
+
+    def remove(self, record: Winner | Fault) -> None:
+        """Takes the very object that was added."""
+        problem = record.problem
+        if (place := self._place_of(problem)) is None:
+            return
+        if isinstance(record, Fault):
+            self._faults[place, problem.build].remove(record)
+            return
+        self._trees[problem.device][place.family].items_at(place.point).remove(record)
+        builds = self._builds[problem.kernel, problem.device.key]
+        del builds[problem.build][id(record)]
+        if not builds[problem.build]:
+            del builds[problem.build]
+        self._ranked_builds.pop((problem.kernel, problem.device.key), None)
+
+    def _place_of(self, problem: Problem) -> _Place | None:
         try:
             spec = self.spec(problem.kernel)
             # Parsed again, so that a result stays valid when its kernel gains an axis with a default.
-            return spec.bucket(spec.shape(problem.shape))
+            return _place(spec, spec.shape(problem.shape))
         except BadInput:
             return None
 
-    def _add(self, winner: Winner) -> None:
-        problem, bucket = winner.problem, self._bucket(winner.problem)
-        if bucket is None:
-            return
-        self._families[_family(self.specs[problem.kernel], bucket)].append((bucket, winner))
-        builds = self._builds[problem.kernel, problem.device.key]
-        builds[problem.build] = max(builds.get(problem.build, 0), winner.tuned_at.timestamp())
+    def _related_devices(self, device: Device) -> tuple[list[Device], list[Device]]:
+        """Those with winners: of the same model, and of others that are similar."""
+        if (known := self._relatives.get(device)) is None:
+            if len(self._relatives) >= _MOST_REMEMBERED:
+                self._relatives.clear()
+            same = [other for other in self._trees if device.is_same_model(other)]
+            similar = [other for other in self._trees if other not in same and device.is_similar(other)]
+            known = self._relatives[device] = same, similar
+        return known
 
-    def _build(self, kernel: str, device: Device, triton: str | None, source: str | None) -> Build:
-        """Fills in what was not named: the highest Triton version tuned on the device, and its last-tuned source."""
-        tuned = self._builds.get((kernel, device.key), {})
-        fitting = [build for build in tuned if triton in (None, build.triton) and source in (None, build.source)]
-        return max(fitting, key=lambda b: (b.version, tuned[b]), default=Build(triton or "", source or ""))
-
-
-def _family(spec: KernelSpec, shape: Shape) -> tuple[Any, ...]:
-    return (spec.name, *(shape[axis.name] for axis in spec.axes if not axis.ranged))
+    def _nearest(self, devices: Sequence[Device], place: _Place, ratio: float) -> Iterator[tuple[float, list[Winner]]]:
+        trees = [tree for device in devices if (tree := self._trees[device].get(place.family)) is not None]
+        return nearest_first(trees, place.point, ratio)
 
 
-def _tier(winner: Winner, device: Device, build: Build, gap: float) -> Match | None:
-    if device.is_same_model(winner.problem.device):
-        if gap > 0:
-            return Match.NEAREST_SHAPE
-        return Match.EXACT if winner.problem.build == build else Match.OTHER_BUILD
-    fits = device.shared_memory is None or winner.shared_memory <= device.shared_memory
-    return Match.SIMILAR_DEVICE if fits and device.is_similar(winner.problem.device) else None
+def _place(spec: KernelSpec, shape: Shape) -> _Place:
+    family = (spec.name, *[shape[axis.name] for axis in spec.axes if not axis.ranged])
+    # Bucketed axes have few values, so the search branches least with them first.
+    point = [axis.bucket(shape[axis.name]) for axis in spec.axes if axis.bucketed]
+    point += [shape[axis.name] for axis in spec.axes if axis.ranged and not axis.bucketed]
+    return _Place(family, tuple(point) or (1,))
 
 
 def _preference(winner: Winner, device: Device, build: Build) -> tuple[float, ...]:

@@ -49,6 +49,7 @@ class Run:
     torch: str
     cuda: str
     id: str = field(default_factory=new_id)
+    host: str = ""
 
 
 class Status(StrEnum):
@@ -117,7 +118,9 @@ class Winner:
     config: Config
     time_us: float
     default_time_us: float | None
-    """None if the default failed."""
+    """None if the default failed, or was not timed beside a pinned config."""
     shared_memory: int
     tuned_at: datetime
     disturbed: str | None = None
+    pinned: bool = False
+    """Chosen by an operator, so that no finals replace it."""

@@ -1,21 +1,21 @@
 """The snapshot format: winners as JSON, with the kernel specs needed to look them up."""
 
-import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tiletune.core import wire
 from tiletune.core.axes import Axis
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.records import Build, Fault, Problem, Status, Winner
 from tiletune.core.spec import KernelSpec
-from tiletune.core.values import canonical
 
 FORMAT = 1
+_LINES_PER_PIECE = 1000
 SHIPPED_PATH = Path(__file__).with_name("shipped.json")
 
 Record = TypeVar("Record", Axis, Build, Device)
@@ -30,16 +30,22 @@ class Snapshot:
     faults: Sequence[Fault] = ()
 
 
-def encode(snapshot: Snapshot, indent: int | None = None) -> bytes:
+def encode(snapshot: Snapshot) -> bytes:
     """Equal snapshots give equal bytes."""
-    document = {
-        "format": FORMAT,
-        "device": snapshot.device and dataclasses.asdict(snapshot.device),
-        "kernels": [dataclasses.asdict(spec) for spec in sorted(snapshot.kernels, key=lambda spec: spec.name)],
-        "winners": sorted((_winner_to_json(winner) for winner in snapshot.winners), key=canonical),
-        "faults": sorted((_flatten(fault) for fault in snapshot.faults), key=canonical),
-    }
-    return json.dumps(document, indent=indent, allow_nan=False).encode() + b"\n"
+    return b"".join(pieces(snapshot))
+
+
+def pieces(snapshot: Snapshot) -> Iterator[bytes]:
+    """Encodes a record at a time: one long call to the JSON encoder would stall every other thread."""
+    kernels = sorted(snapshot.kernels, key=lambda spec: spec.name)
+    yield wire.dumps({"format": FORMAT, "device": snapshot.device, "kernels": kernels}).removesuffix(b"}")
+    for name, records in ((b"winners", snapshot.winners), (b"faults", snapshot.faults)):
+        yield b',"%s":[' % name
+        lines = sorted(map(_line, records))
+        for start in range(0, len(lines), _LINES_PER_PIECE):
+            yield (b",\n" if start else b"\n") + b",\n".join(lines[start : start + _LINES_PER_PIECE])
+        yield b"]"
+    yield b"}\n"
 
 
 def decode(content: bytes) -> Snapshot:
@@ -72,13 +78,9 @@ def spec_from_json(data: dict[str, Any]) -> KernelSpec:
     return KernelSpec(_typed(data["name"], str), tuple(axes), data["summary"])
 
 
-def _flatten(record: Winner | Fault) -> dict[str, Any]:
-    fields = dataclasses.asdict(record)
-    return {**fields.pop("problem"), **fields}
-
-
-def _winner_to_json(winner: Winner) -> dict[str, Any]:
-    return {**_flatten(winner), "tuned_at": winner.tuned_at.isoformat()}
+def _line(record: Winner | Fault) -> bytes:
+    fields = wire.fields_of(record)
+    return wire.dumps(wire.fields_of(fields.pop("problem")) | fields)
 
 
 def _problem_from_json(data: dict[str, Any]) -> Problem:
@@ -102,6 +104,7 @@ def _winner_from_json(data: dict[str, Any]) -> Winner:
         shared_memory=_typed(data["shared_memory"], int),
         tuned_at=datetime.fromisoformat(data["tuned_at"]),
         disturbed=data.get("disturbed"),
+        pinned=bool(data.get("pinned")),
     )
 
 

@@ -9,6 +9,8 @@ Scalar: TypeAlias = bool | int | float | str | None
 Shape: TypeAlias = dict[str, Any]
 Config: TypeAlias = dict[str, Any]
 
+LONGEST_TEXT = 200
+
 
 def canonical(value: object) -> str:
     """JSON text that is equal for equal values, so that it can be a key."""

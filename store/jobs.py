@@ -1,101 +1,117 @@
-"""The job queue."""
+"""Submits, describes and ends jobs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import delete, func, insert, select
 from sqlalchemy.orm import Session
 
-from tiletune.core.device import Device, device_key
-from tiletune.core.errors import NotFound
-from tiletune.core.jobs import LEASE_SECONDS, MOST_ATTEMPTS, Job, JobState, Lease, Progress
-from tiletune.core.records import new_id, now
-from tiletune.core.values import Shape
-from tiletune.store.models import JobRow
-from tiletune.store.rows import digest, storable
+from tiletune.core import limits
+from tiletune.core.device import device_key
+from tiletune.core.errors import NotFound, QueueFull, unknown_kernel
+from tiletune.core.jobs import Job, JobRequest, JobState, Progress
+from tiletune.core.records import Build
+from tiletune.core.values import canonical
+from tiletune.store import specs
+from tiletune.store.database import clock
+from tiletune.store.queue_models import JobRow, MissRow, TaskRow
+from tiletune.store.rows import digest
+from tiletune.store.workers import Fleet, Target
 
-_OPEN = (JobState.QUEUED, JobState.RUNNING)
-
-
-def to_job(row: JobRow) -> Job:
-    progress = Progress(row.shapes_done, row.trials)
-    state = JobState(row.state)
-    return Job(row.id, row.kernel, row.device, row.shapes, row.budget, state, progress, row.error, row.created_at)
-
-
-def submit(session: Session, kernel: str, device: str, shapes: Sequence[Shape], budget: int | None) -> Job:
-    request = digest(kernel, device_key(device), shapes, budget)
-    row = session.scalar(select(JobRow).where(JobRow.request == request, JobRow.state.in_(_OPEN)))
-    if row is None:
-        row = JobRow(
-            request=request,
-            kernel=kernel,
-            device=device,
-            device_key=device_key(device),
-            shapes=list(shapes),
-            budget=budget,
-            state=JobState.QUEUED,
-            created_at=now(),
-        )
-        session.add(row)
-        session.flush()
-    return to_job(row)
+OPEN = (JobState.QUEUED, JobState.RUNNING)
+FIRST_BACK_OFF = timedelta(minutes=5)
+LONGEST_BACK_OFF = timedelta(days=1)
 
 
-def find(session: Session, job_id: int) -> JobRow:
-    row = session.get(JobRow, job_id)
-    if row is None:
-        raise NotFound(f"there is no job {job_id}; GET /v1/jobs lists them")
+def target_of(row: JobRow | MissRow) -> Target:
+    return Target(row.kernel, row.device_key, row.triton, row.source)
+
+
+def submit(session: Session, request: JobRequest, from_miss: bool = False) -> JobRow:
+    """An identical request that is still open is returned instead of a second job, with the higher priority."""
+    limits.check_request(request)
+    known = specs.known(session)
+    if request.kernel not in known:
+        raise unknown_kernel(request.kernel, known)
+    shapes = {canonical(shape): shape for shape in map(known[request.kernel].shape, request.shapes)}
+    build = (request.build.triton, request.build.source) if request.build else ()
+    identity = digest(
+        request.kernel, device_key(request.device), [shapes[k] for k in sorted(shapes)], request.budget, *build
+    )
+    row = session.scalar(select(JobRow).where(JobRow.request == identity, JobRow.state.in_(OPEN)))
+    if row is not None:
+        if not from_miss:
+            row.priority, row.from_miss = max(row.priority, request.priority), False
+        return row
+    if not from_miss:
+        _check_room(session, len(shapes))
+    row = JobRow(
+        request=identity,
+        kernel=request.kernel,
+        device=request.device.strip(),
+        device_key=device_key(request.device),
+        triton=build[0] if build else "",
+        source=build[1] if build else "",
+        shapes=list(shapes.values()),
+        budget=request.budget,
+        priority=request.priority,
+        from_miss=from_miss,
+        reports=0,
+        state=JobState.QUEUED,
+        created_at=clock(session),
+    )
+    session.add(row)
+    session.flush()
+    session.execute(insert(TaskRow), [{"job_id": row.id, "shape": text} for text in shapes])
     return row
 
 
-def cancel(session: Session, job_id: int) -> Job:
-    """A job that has ended stays as it is."""
-    row = find(session, job_id)
-    if row.state in _OPEN:
-        row.state, row.ended_at = JobState.CANCELLED, now()
-    return to_job(row)
+def find(session: Session, job_id: int) -> JobRow:
+    row = session.get(JobRow, job_id) if 0 <= job_id < 2**63 else None
+    if row is None:
+        raise NotFound(f"there is no job {job_id}; `tiletune jobs` and GET /v1/jobs list them")
+    return row
 
 
-def claim(session: Session, device: Device, kernels: Collection[str]) -> Lease | None:
-    lapsed = update(JobRow).where(JobRow.state == JobState.RUNNING, JobRow.lease_ends_at < now())
-    given_up = f"{MOST_ATTEMPTS} workers took this job, and each stopped answering"
-    session.execute(
-        lapsed.where(JobRow.attempts >= MOST_ATTEMPTS).values(state=JobState.FAILED, error=given_up, ended_at=now())
-    )
-    session.execute(lapsed.values(state=JobState.QUEUED))
-
-    waiting = JobRow.state == JobState.QUEUED, JobRow.device_key == device.key, JobRow.kernel.in_(list(kernels))
-    oldest = select(JobRow.id).where(*waiting).order_by(JobRow.id).limit(1).with_for_update(skip_locked=True)
-    token = new_id()
-    row = session.scalar(
-        update(JobRow)
-        .where(JobRow.id == oldest.scalar_subquery())
-        .values(state=JobState.RUNNING, attempts=JobRow.attempts + 1, lease_token=token, **_renewal())
-        .returning(JobRow)
-    )
-    return Lease(to_job(row), token) if row else None
+def end(session: Session, job: JobRow, state: JobState, expired: bool = False) -> None:
+    """A job that has ended stays as it is. Its miss, if it has one, backs off."""
+    if job.state not in OPEN:
+        return
+    job.state, job.ended_at = state, clock(session)
+    session.execute(delete(TaskRow).filter_by(job_id=job.id))
+    for miss in session.scalars(select(MissRow).filter_by(job_id=job.id)):
+        miss.not_before = clock(session) + min(LONGEST_BACK_OFF, FIRST_BACK_OFF * 2 ** min(miss.past_jobs, 20))
+        miss.job_id, miss.past_jobs, miss.expired = None, miss.past_jobs + 1, expired
+        miss.reports = miss.reports if expired else 0
 
 
-def renew(session: Session, lease: Lease, progress: Progress) -> bool:
-    return _change_held(session, lease, shapes_done=progress.shapes_done, trials=progress.trials, **_renewal())
+def describe(session: Session, rows: Iterable[JobRow]) -> list[Job]:
+    fleet = Fleet(session)
+    return [
+        Job(
+            id=row.id,
+            kernel=row.kernel,
+            device=row.device,
+            shapes=row.shapes,
+            budget=row.budget,
+            priority=row.priority,
+            build=Build(row.triton, row.source) if row.triton else None,
+            origin="miss" if row.from_miss else "request",
+            reports=row.reports,
+            state=JobState(row.state),
+            progress=Progress(row.shapes_done, row.trials),
+            waiting=fleet.obstacle(target_of(row), row.device) if row.state in OPEN else None,
+            error=row.error,
+            created_at=row.created_at,
+            ended_at=row.ended_at,
+        )
+        for row in rows
+    ]
 
 
-def finish(session: Session, lease: Lease, progress: Progress, error: str | None) -> None:
-    renew(session, lease, progress)
-    state = JobState.DONE if error is None else JobState.FAILED
-    _change_held(session, lease, state=state, error=storable(error), ended_at=now())
-
-
-def release(session: Session, lease: Lease) -> None:
-    _change_held(session, lease, state=JobState.QUEUED, attempts=JobRow.attempts - 1)
-
-
-def _renewal() -> dict[str, Any]:
-    return {"lease_ends_at": now() + timedelta(seconds=LEASE_SECONDS)}
-
-
-def _change_held(session: Session, lease: Lease, **values: Any) -> bool:
-    held = update(JobRow).filter_by(id=lease.job.id, lease_token=lease.token, state=JobState.RUNNING)
-    return session.scalar(held.values(**values).returning(JobRow.id)) is not None
+def _check_room(session: Session, shapes: int) -> None:
+    queued = session.scalar(select(func.count()).select_from(TaskRow).join(JobRow).where(~JobRow.from_miss)) or 0
+    if queued + shapes > limits.MOST_QUEUED_SHAPES:
+        raise QueueFull(
+            f"the queue holds {queued} shapes, and at most {limits.MOST_QUEUED_SHAPES}; wait, or cancel some jobs"
+        )

@@ -1,4 +1,4 @@
-"""The tables. A change here needs a revision in `migrations`."""
+"""The tables of results. A change here needs a revision in `migrations`."""
 
 from datetime import UTC, datetime
 from typing import Any, ClassVar
@@ -16,6 +16,7 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     UniqueConstraint,
+    false,
     text,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
@@ -98,6 +99,8 @@ class RunRow(Base):
     driver: Mapped[str]
     torch: Mapped[str]
     cuda: Mapped[str]
+    host: Mapped[str] = mapped_column(server_default="")
+    withdrawn: Mapped[bool] = mapped_column(server_default=false())
 
 
 class FinalsRow(Base):
@@ -131,6 +134,8 @@ class TrialRow(Base):
     disturbed: Mapped[str | None]
     check_hash: Mapped[str]
     created_at: Mapped[datetime]
+    late: Mapped[bool] = mapped_column(server_default=false())
+    """It came from a worker that had lost its lease."""
 
     problem: Mapped[ProblemRow] = relationship()
     run: Mapped[RunRow] = relationship()
@@ -143,12 +148,15 @@ class WinnerRow(Base):
     __tablename__ = "winners"
     __table_args__ = (
         Index("uq_winners_slot", "slot", unique=True, sqlite_where=_REIGNING, postgresql_where=_REIGNING),
+        Index("ix_winners_slot", "slot", "id"),
     )
 
     id: Mapped[int] = mapped_column(primary_key=True)
     slot: Mapped[str]
     problem_id: Mapped[int] = mapped_column(ForeignKey("problems.id"))
-    finals_id: Mapped[int] = mapped_column(ForeignKey("finals.id"))
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"))
+    finals_id: Mapped[int | None] = mapped_column(ForeignKey("finals.id"))
+    """None for a pin."""
     config: Mapped[str]
     time_us: Mapped[float]
     default_time_us: Mapped[float | None]
@@ -180,27 +188,19 @@ class RevisionRow(Base):
     value: Mapped[int]
 
 
-_OPEN = text("state IN ('queued', 'running')")
+class ChangeRow(Base):
+    """When each slot last changed, so that a process reloads only what it has not seen."""
+
+    __tablename__ = "changes"
+
+    slot: Mapped[str] = mapped_column(primary_key=True)
+    revision: Mapped[int] = mapped_column(index=True)
 
 
-class JobRow(Base):
-    __tablename__ = "jobs"
-    __table_args__ = (Index("uq_jobs_request", "request", unique=True, sqlite_where=_OPEN, postgresql_where=_OPEN),)
+class TallyRow(Base):
+    """Trials by status, which would take a scan to count."""
 
-    id: Mapped[int] = mapped_column(primary_key=True)
-    request: Mapped[str]
-    """A hash of what was asked, so that identical open requests are one job."""
-    kernel: Mapped[str]
-    device: Mapped[str]
-    device_key: Mapped[str]
-    shapes: Mapped[list[dict[str, Any]]] = mapped_column(JSON)
-    budget: Mapped[int | None]
-    state: Mapped[str] = mapped_column(index=True)
-    shapes_done: Mapped[int] = mapped_column(default=0)
-    trials: Mapped[int] = mapped_column(default=0)
-    error: Mapped[str | None]
-    attempts: Mapped[int] = mapped_column(default=0)
-    lease_token: Mapped[str | None]
-    lease_ends_at: Mapped[datetime | None]
-    created_at: Mapped[datetime]
-    ended_at: Mapped[datetime | None]
+    __tablename__ = "tallies"
+
+    status: Mapped[str] = mapped_column(primary_key=True)
+    trials: Mapped[int]

@@ -3,17 +3,27 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterable
+from typing import Any
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from tiletune.core import snapshot
 from tiletune.core.device import Device
-from tiletune.core.errors import unknown_kernel
-from tiletune.core.records import Build, Fault, Problem, Run, Status, Trial, Winner, now
+from tiletune.core.records import Build, Fault, Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import canonical
-from tiletune.store.models import DeviceRow, FaultRow, KernelRow, ProblemRow, RevisionRow, RunRow, TrialRow, WinnerRow
+from tiletune.store.models import (
+    ChangeRow,
+    DeviceRow,
+    FaultRow,
+    FinalsRow,
+    ProblemRow,
+    RevisionRow,
+    RunRow,
+    TrialRow,
+    WinnerRow,
+)
 
 
 def digest(*parts: object) -> str:
@@ -25,15 +35,11 @@ def storable(text: str | None) -> str | None:
     return text and text.replace("\0", "\\0").encode(errors="replace").decode()
 
 
-def raise_revision(session: Session) -> None:
-    session.execute(update(RevisionRow).values(value=RevisionRow.value + 1))
-
-
-def stored_spec(session: Session, kernel: str) -> KernelSpec:
-    row = session.get(KernelRow, kernel)
-    if row is None:
-        raise unknown_kernel(kernel, session.scalars(select(KernelRow.name)))
-    return to_spec(row)
+def raise_revision(session: Session, slot: str | None = None) -> None:
+    """Tells other processes that a slot has changed, or else the devices or kernels."""
+    revision = session.scalar(update(RevisionRow).values(value=RevisionRow.value + 1).returning(RevisionRow.value))
+    if slot is not None:
+        session.merge(ChangeRow(slot=slot, revision=revision))
 
 
 def device_row(session: Session, device: Device) -> DeviceRow:
@@ -46,7 +52,7 @@ def device_row(session: Session, device: Device) -> DeviceRow:
     return row
 
 
-def problem_row(session: Session, problem: Problem) -> ProblemRow:
+def problem_row(session: Session, spec: KernelSpec, problem: Problem) -> ProblemRow:
     identity = {
         "kernel": problem.kernel,
         "device_id": device_row(session, problem.device).id,
@@ -55,45 +61,42 @@ def problem_row(session: Session, problem: Problem) -> ProblemRow:
     }
     row = session.scalar(select(ProblemRow).filter_by(**identity, shape=canonical(problem.shape)))
     if row is None:
-        slot = slot_of(stored_spec(session, problem.kernel), problem)
-        session.add(row := ProblemRow(**identity, shape=canonical(problem.shape), slot=slot))
+        session.add(row := ProblemRow(**identity, shape=canonical(problem.shape), slot=slot_of(spec, problem)))
         session.flush()
     return row
 
 
 def slot_of(spec: KernelSpec, problem: Problem) -> str:
+    """From the axes that the shape has, so that it stays the same when the kernel gains one."""
+    bucketed = (axis for axis in spec.axes if axis.bucketed and axis.name in problem.shape)
+    bucket = problem.shape | {axis.name: axis.bucket(axis.parse(problem.shape[axis.name])) for axis in bucketed}
     device = (problem.device.key, *dataclasses.astuple(problem.device)[1:])
-    return digest(problem.kernel, device, dataclasses.astuple(problem.build), spec.bucket(problem.shape))
+    return digest(problem.kernel, device, dataclasses.astuple(problem.build), bucket)
 
 
 def run_row(session: Session, run: Run) -> RunRow:
-    return session.get(RunRow, run.id) or session.merge(RunRow(**dataclasses.asdict(run)))
+    if (row := session.get(RunRow, run.id)) is None:
+        session.add(row := RunRow(**dataclasses.asdict(run), withdrawn=False))
+        session.flush()
+    return row
 
 
-def trial_row(trial: Trial, problem: ProblemRow, run: RunRow, finals_id: int | None) -> TrialRow:
-    return TrialRow(
-        uid=trial.id,
-        problem=problem,
-        run=run,
-        finals_id=finals_id,
-        config=canonical(trial.config),
-        status=trial.status.value,
-        time_us=trial.time_us,
-        samples_us=list(trial.samples_us),
-        method=trial.method,
-        cache=trial.cache,
-        bytes=trial.bytes,
-        flops=trial.flops,
-        shared_memory=trial.shared_memory,
-        reason=storable(trial.reason),
-        disturbed=trial.disturbed,
-        check_hash=trial.check,
-        created_at=now(),
-    )
-
-
-def to_spec(row: KernelRow) -> KernelSpec:
-    return snapshot.spec_from_json(json.loads(row.spec))
+def trial_columns(trial: Trial) -> dict[str, Any]:
+    return {
+        "uid": trial.id,
+        "config": canonical(trial.config),
+        "status": trial.status.value,
+        "time_us": trial.time_us,
+        "samples_us": trial.samples_us,
+        "method": storable(trial.method),
+        "cache": storable(trial.cache),
+        "bytes": trial.bytes,
+        "flops": trial.flops,
+        "shared_memory": trial.shared_memory,
+        "reason": storable(trial.reason),
+        "disturbed": storable(trial.disturbed),
+        "check_hash": storable(trial.check),
+    }
 
 
 def to_device(row: DeviceRow) -> Device:
@@ -105,7 +108,7 @@ def to_problem(row: ProblemRow) -> Problem:
 
 
 def to_run(row: RunRow) -> Run:
-    return Run(row.card, row.driver, row.torch, row.cuda, row.id)
+    return Run(row.card, row.driver, row.torch, row.cuda, row.id, row.host)
 
 
 def to_trial(row: TrialRow) -> Trial:
@@ -125,6 +128,11 @@ def to_trial(row: TrialRow) -> Trial:
     )
 
 
+def to_finals(row: FinalsRow, trials: Iterable[TrialRow]) -> Finals:
+    own = tuple(to_trial(trial) for trial in trials if trial.finals_id == row.id)
+    return Finals(own, json.loads(row.default_config), json.loads(row.incumbent_config or "null"), row.uid)
+
+
 def to_fault(row: FaultRow) -> Fault:
     return Fault(to_problem(row.problem), json.loads(row.config), Status(row.status), row.check_hash)
 
@@ -138,4 +146,5 @@ def to_winner(row: WinnerRow) -> Winner:
         shared_memory=row.shared_memory,
         tuned_at=row.tuned_at,
         disturbed=row.disturbed,
+        pinned=row.finals_id is None,
     )

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Connection, Engine, inspect
 
 from tiletune import migrations
-from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.errors import BadInput
+from tiletune.store import sqlite
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -34,14 +35,10 @@ def bring_up_to_date(engine: Engine, name: str) -> None:
             return
     from alembic import command
 
-    with engine.execution_options(writes=True).connect() as connection:
-        # With foreign keys on, rebuilding a table would delete the rows that refer to it.
-        connection.connection.cursor().execute("PRAGMA foreign_keys = OFF")
-        with connection.begin():
+    with engine.execution_options(writes=True).connect() as connection:  # noqa: SIM117
+        with sqlite.migrating(connection, name) if engine.name == "sqlite" else connection.begin():
             _revision(connection, name)
             command.upgrade(alembic_config(connection), "head")
-            if connection.exec_driver_sql("PRAGMA foreign_key_check").first():
-                raise TiletuneError(f"upgrading the database {name} would break its references; it is unchanged")
     engine.dispose()
 
 
@@ -50,7 +47,7 @@ def _revision(connection: Connection, name: str) -> str | None:
     if not tables:
         return None
     if "alembic_version" not in tables or "trials" not in tables:
-        raise BadInput(f"the database {name} belongs to another program; name a new file with --db")
+        raise BadInput(f"the database {name} belongs to another program; name a new one with --db")
     revision: str = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar_one()
     if revision not in known_revisions():
         raise BadInput(f"the database {name} is from a newer release (schema {revision}); upgrade tiletune to open it")

@@ -1,135 +1,150 @@
-"""The store's operations, a transaction each. It implements `core.results.Results`."""
+"""The store's operations, a transaction each. It implements both protocols of `core.results`."""
 
-import dataclasses
-from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
-from typing import NamedTuple
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 
-from sqlalchemy import select
-from sqlalchemy.orm import joinedload
+from sqlalchemy import delete, select
 
-from tiletune.core import snapshot
-from tiletune.core.device import Device, device_key
-from tiletune.core.errors import unknown_kernel
-from tiletune.core.jobs import Job, JobState, Lease, Progress
+from tiletune.core import limits
+from tiletune.core.device import Device
+from tiletune.core.jobs import LEASE_SECONDS, Lease, Offer
+from tiletune.core.overrides import Withdrawal
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.results import History
 from tiletune.core.spec import KernelSpec
-from tiletune.core.values import Config, canonical
-from tiletune.core.view import View
-from tiletune.store import faults, jobs, rows, trials
+from tiletune.core.values import Config
+from tiletune.core.view import Changes, View
+from tiletune.store import changes, leases, misses, overrides, rows, specs, trials, workers
 from tiletune.store.database import Database
-from tiletune.store.models import DeviceRow, JobRow, KernelRow, ProblemRow, RevisionRow, TrialRow, WinnerRow
-
-
-class StoredTrial(NamedTuple):
-    number: int
-    problem: Problem
-    run: Run
-    trial: Trial
-    in_finals: bool
-    created_at: datetime
+from tiletune.store.models import TallyRow
+from tiletune.store.queue import Queue
+from tiletune.store.queue_models import TaskRow, WorkerRow
+from tiletune.store.sqlite import RevisionReader
+from tiletune.store.trials import StoredTrial
 
 
 class Store:
-    def __init__(self, location: str | None = None) -> None:
-        self.database = Database(location)
+    def __init__(self, location: str | None = None, lease_seconds: float = LEASE_SECONDS) -> None:
+        self.database, self.lease_seconds = Database(location), lease_seconds
+        self.queue = Queue(self.database)
+        self._view: View | None = None
+        self._view_lock = threading.Lock()
 
-    def register(self, device: Device, specs: Sequence[KernelSpec]) -> None:
+    def register(self, device: Device, kernels: Sequence[KernelSpec]) -> None:
+        limits.check_device(device)
         with self.database.writing() as session:
             rows.device_row(session, device)
-            for spec in specs:
-                row = session.merge(KernelRow(name=spec.name, spec=canonical(dataclasses.asdict(spec))))
-                if row in session.new or session.is_modified(row):
-                    rows.raise_revision(session)
+            for spec in kernels:
+                specs.register(session, spec)
 
     def history(self, problem: Problem) -> History:
+        limits.check_problem(problem)
         with self.database.reading() as session:
             return trials.history(session, problem)
 
     def hints(self, problem: Problem) -> Sequence[Config]:
+        with self.current_view() as view:
+            neighbours = trials.hinting_winners(view.catalog, problem)
+        return self.best_configs_of(neighbours)
+
+    def best_configs_of(self, neighbours: Sequence[Winner]) -> list[Config]:
         with self.database.reading() as session:
-            return trials.hints(session, problem)
+            return trials.hints(session, neighbours)
 
-    def add_trials(self, problem: Problem, run: Run, new_trials: Sequence[Trial], /) -> None:
+    def add_trials(self, problem: Problem, run: Run, new: Sequence[Trial], /, *, token: str | None = None) -> None:
+        limits.check_trials(new)
         with self.database.writing() as session:
-            trials.add_trials(session, problem, run, new_trials)
+            task = None if token is None else leases.held(session, token)
+            added = trials.Upload(session, problem, run, late=token is not None and task is None).add_trials(new)
+            if task is not None:
+                task.job.trials += added
 
-    def add_finals(self, problem: Problem, run: Run, finals: Finals) -> Winner | None:
+    def add_finals(
+        self, problem: Problem, run: Run, finals: Finals, outdated: Sequence[str] = (), *, token: str | None = None
+    ) -> Winner | None:
+        limits.check_finals(finals)
         with self.database.writing() as session:
-            return trials.add_finals(session, problem, run, finals)
+            late = token is not None and leases.held(session, token) is None
+            return trials.Upload(session, problem, run, late).add_finals(finals, outdated)
 
     def list_trials(
         self, after: int, limit: int, kernel: str | None = None, device: str | None = None, status: Status | None = None
     ) -> list[StoredTrial]:
-        query = select(TrialRow).join(ProblemRow).join(DeviceRow).where(TrialRow.id > after)
-        wanted = (ProblemRow.kernel, kernel), (DeviceRow.key, device and device_key(device)), (TrialRow.status, status)
-        query = query.where(*(column == value for column, value in wanted if value is not None))
-        query = query.options(joinedload(TrialRow.problem), joinedload(TrialRow.run)).order_by(TrialRow.id).limit(limit)
         with self.database.reading() as session:
-            return [
-                StoredTrial(
-                    *(row.id, rows.to_problem(row.problem), rows.to_run(row.run), rows.to_trial(row)),
-                    in_finals=row.finals_id is not None,
-                    created_at=row.created_at,
-                )
-                for row in session.scalars(query)
-            ]
+            return trials.listing(session, after, limit, kernel, device, status)
+
+    def count_trials(self) -> dict[str, int]:
+        """By status."""
+        with self.database.reading() as session:
+            return dict(session.execute(select(TallyRow.status, TallyRow.trials)).all())
 
     def revision(self) -> int:
         """Changes whenever `view` would."""
         with self.database.reading() as session:
-            return session.execute(select(RevisionRow.value)).scalar_one()
+            return changes.revision(session)
 
-    def specs(self) -> dict[str, KernelSpec]:
-        """The built-in kernels are known before any worker has registered them."""
+    def revision_reader(self) -> RevisionReader | None:
+        """None where the database is a server, which cannot be asked without waiting."""
+        return None if self.database.path is None else RevisionReader(self.database.path)
+
+    def changes(self, since: int | None) -> Changes:
         with self.database.reading() as session:
-            stored = [rows.to_spec(row) for row in session.scalars(select(KernelRow))]
-        return {spec.name: spec for spec in [*snapshot.shipped().kernels, *stored]}
+            return changes.since(session, since)
 
     def view(self) -> View:
+        return View(self.changes(None))
+
+    @contextlib.contextmanager
+    def current_view(self) -> Iterator[View]:
+        """Kept between calls, so that only the changes are read."""
+        with self._view_lock:
+            if self._view is not None and self._view.can_apply(news := self.changes(self._view.revision)):
+                self._view.apply(news)
+            else:
+                self._view = self.view()
+            yield self._view
+
+    def pin(self, problem: Problem, config: Config | None) -> None:
+        """With no config, the bucket goes back to the winner of its last finals."""
+        with self.database.writing() as session:
+            slot = rows.slot_of(specs.registered(session, problem.kernel), problem)
+            if config is None:
+                overrides.unpin(session, slot)
+            else:
+                overrides.pin(session, slot, config)
+
+    def set_withdrawn(self, worker: str, withdrawn: bool) -> Withdrawal:
+        limits.check_name("the worker", worker)
+        with self.database.writing() as session:
+            outcome = overrides.set_withdrawn(session, worker, withdrawn)
+            leases.revoke_withdrawn(session)
+            misses.end_back_offs(session)
+            return outcome
+
+    def enrol(self, offer: Offer) -> None:
+        with self.database.writing() as session:
+            workers.enrol(session, offer, self.lease_seconds)
+
+    def leave(self, worker: str) -> None:
+        limits.check_name("a worker's id", worker)
+        with self.database.writing() as session:
+            if task := session.scalar(select(TaskRow).filter_by(worker=worker)):
+                leases.release(session, task)
+            session.execute(delete(WorkerRow).filter_by(run_id=worker))
+
+    def claim(self, worker: str) -> Lease | None:
         with self.database.reading() as session:
-            devices = [rows.to_device(row) for row in session.scalars(select(DeviceRow).order_by(DeviceRow.id))]
-            winners = [rows.to_winner(row) for row in session.scalars(select(WinnerRow).filter_by(retired_at=None))]
-            barred = faults.standing(session)
-        return View(list(self.specs().values()), devices, winners, barred)
-
-    def submit(self, kernel: str, device: str, shapes: Sequence[Mapping[str, object]], budget: int | None) -> Job:
-        """An identical request that is still open is returned instead of a second job."""
-        specs = self.specs()
-        if kernel not in specs:
-            raise unknown_kernel(kernel, specs)
-        distinct = {canonical(shape): shape for shape in map(specs[kernel].shape, shapes)}
+            if not leases.needs_turn(session, worker, self.lease_seconds):
+                return None
         with self.database.writing() as session:
-            return jobs.submit(session, kernel, device, list(distinct.values()), budget)
+            return leases.claim(session, worker, self.lease_seconds)
 
-    def job(self, job_id: int) -> Job:
-        with self.database.reading() as session:
-            return jobs.to_job(jobs.find(session, job_id))
-
-    def list_jobs(self, before: int | None, limit: int, state: JobState | None = None) -> list[Job]:
-        """Newest first."""
-        query = select(JobRow).order_by(JobRow.id.desc()).limit(limit)
-        query = query if before is None else query.where(JobRow.id < before)
-        with self.database.reading() as session:
-            return [jobs.to_job(row) for row in session.scalars(query.filter_by(state=state) if state else query)]
-
-    def cancel(self, job_id: int) -> Job:
+    def renew(self, token: str) -> bool:
         with self.database.writing() as session:
-            return jobs.cancel(session, job_id)
+            return leases.renew(session, token, self.lease_seconds)
 
-    def claim(self, device: Device, kernels: Collection[str]) -> Lease | None:
+    def finish(self, token: str, error: str | None) -> None:
         with self.database.writing() as session:
-            return jobs.claim(session, device, kernels)
-
-    def renew(self, lease: Lease, progress: Progress) -> bool:
-        with self.database.writing() as session:
-            return jobs.renew(session, lease, progress)
-
-    def finish(self, lease: Lease, progress: Progress, error: str | None) -> None:
-        with self.database.writing() as session:
-            jobs.finish(session, lease, progress, error)
-
-    def release(self, lease: Lease) -> None:
-        with self.database.writing() as session:
-            jobs.release(session, lease)
+            if task := leases.held(session, token):
+                leases.finish(session, task, error)

@@ -2,19 +2,24 @@
 
 import itertools
 import json
-import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, Select, func, insert, select, update
+from sqlalchemy.orm import Session, joinedload
 
+from tiletune.core import limits
+from tiletune.core.device import device_key
 from tiletune.core.errors import BadInput
-from tiletune.core.lookup import distance
+from tiletune.core.lookup import Catalog
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.results import History
 from tiletune.core.values import Config, canonical
-from tiletune.store import faults, rows, winners
-from tiletune.store.models import FinalsRow, ProblemRow, TrialRow, WinnerRow
+from tiletune.store import faults, rows, specs, winners
+from tiletune.store.database import clock
+from tiletune.store.models import DeviceRow, FinalsRow, ProblemRow, RunRow, TallyRow, TrialRow
 
 HINTING_PROBLEMS = 3
 HINTS_PER_PROBLEM = 4
@@ -22,91 +27,129 @@ HINTS_PER_PROBLEM = 4
 HINTING_RATIO = 8
 
 
-def add_trials(
-    session: Session, problem: Problem, run: Run, trials: Sequence[Trial], finals_id: int | None = None
-) -> None:
-    for trial in trials:
-        _check_samples(trial)
-    problem_row, run_row = rows.problem_row(session, problem), rows.run_row(session, run)
-    known = set(session.scalars(select(TrialRow.uid).where(TrialRow.uid.in_([trial.id for trial in trials]))))
-    for trial in trials:
-        if trial.id not in known:
-            known.add(trial.id)
-            session.add(rows.trial_row(trial, problem_row, run_row, finals_id))
-            faults.note(session, problem_row, trial)
-            if trial.status.is_fault:
-                winners.withdraw(session, problem_row, trial.config)
+class StoredTrial(NamedTuple):
+    number: int
+    problem: Problem
+    run: Run
+    trial: Trial
+    in_finals: bool
+    created_at: datetime
+    late: bool
+    withdrawn: bool
 
 
-def add_finals(session: Session, problem: Problem, run: Run, finals: Finals) -> Winner | None:
-    problem_row = rows.problem_row(session, problem)
-    row = session.scalar(select(FinalsRow).filter_by(uid=finals.id))
-    if row is None:
-        incumbent = None if finals.incumbent is None else canonical(finals.incumbent)
-        row = FinalsRow(
-            uid=finals.id,
-            problem_id=problem_row.id,
-            default_config=canonical(finals.default),
-            incumbent_config=incumbent,
-        )
-        session.add(row)
-        session.flush()
-        add_trials(session, problem, run, finals.trials, row.id)
-    winner = winners.crown(session, problem_row, row.id, finals)
-    return rows.to_winner(winner) if winner else None
+class Upload:
+    """One run's results for one problem. `late` ones come from a worker that has lost its lease."""
+
+    def __init__(self, session: Session, problem: Problem, run: Run, late: bool) -> None:
+        limits.check_problem(problem)
+        limits.check_run(run)
+        self._session, self._late = session, late
+        self._problem = rows.problem_row(session, specs.registered(session, problem.kernel), problem)
+        self._run = rows.run_row(session, run)
+
+    def add_trials(self, trials: Sequence[Trial], finals_id: int | None = None) -> int:
+        """Returns how many were new."""
+        session, distinct = self._session, {trial.id: trial for trial in trials}
+        for known in session.scalars(select(TrialRow.uid).where(TrialRow.uid.in_(distinct))):
+            del distinct[known]
+        if not distinct:
+            return 0
+        shared: dict[str, Any] = {
+            "problem_id": self._problem.id,
+            "run_id": self._run.id,
+            "finals_id": finals_id,
+            "late": self._late,
+        }
+        new = [rows.trial_columns(trial) | shared | {"created_at": clock(session)} for trial in distinct.values()]
+        session.connection().execute(insert(TrialRow), new)
+        for status, count in Counter(row["status"] for row in new).items():
+            session.connection().execute(
+                update(TallyRow).filter_by(status=status).values(trials=TallyRow.trials + count)
+            )
+        if not self._run.withdrawn:
+            findings = (faults.Finding(row["config"], row["status"], row["check_hash"], self._late) for row in new)
+            winners.withdraw(session, self._problem.slot, faults.note(session, self._problem, findings))
+        return len(new)
+
+    def add_finals(self, finals: Finals, outdated: Collection[str]) -> Winner | None:
+        session, problem = self._session, self._problem
+        row = session.scalar(select(FinalsRow).filter_by(uid=finals.id))
+        if row is None:
+            incumbent = None if finals.incumbent is None else canonical(finals.incumbent)
+            row = FinalsRow(
+                uid=finals.id,
+                problem_id=problem.id,
+                default_config=canonical(finals.default),
+                incumbent_config=incumbent,
+            )
+            session.add(row)
+            session.flush()
+            if self.add_trials(finals.trials, row.id) < len(finals.trials):
+                raise BadInput("finals must consist of new trials, each with an id of its own")
+        elif row.problem_id != problem.id:
+            raise BadInput(f"the finals {finals.id} are stored for another problem")
+        stored = session.scalars(trusted(TrialRow.problem_id == problem.id, TrialRow.finals_id == row.id)).all()
+        if self._late or self._run.withdrawn or not stored or stored[0].late:
+            return None
+        winner = winners.crown(session, problem, stored[0].run_id, row, rows.to_finals(row, stored), outdated)
+        return rows.to_winner(winner) if winner else None
+
+
+def trusted(*conditions: ColumnElement[bool]) -> Select[TrialRow]:
+    """Trials of runs that are not withdrawn, oldest first."""
+    return select(TrialRow).join(ProblemRow).join(RunRow).where(~RunRow.withdrawn, *conditions).order_by(TrialRow.id)
 
 
 def history(session: Session, problem: Problem) -> History:
-    slot = rows.slot_of(rows.stored_spec(session, problem.kernel), problem)
+    slot = rows.slot_of(specs.registered(session, problem.kernel), problem)
     this_problem = ProblemRow.slot == slot, ProblemRow.shape == canonical(problem.shape)
-    in_order = select(TrialRow).join(ProblemRow).order_by(TrialRow.id)
-    own = session.scalars(in_order.where(*this_problem)).all()
-    finals = [
-        Finals(
-            tuple(rows.to_trial(trial) for trial in own if trial.finals_id == row.id),
-            json.loads(row.default_config),
-            json.loads(row.incumbent_config or "null"),
-            row.uid,
-        )
-        for row in session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem).order_by(FinalsRow.id))
-    ]
+    own = session.scalars(trusted(*this_problem)).all()
+    in_time = {trial.finals_id for trial in own if not trial.late}
+    finals = session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem).order_by(FinalsRow.id))
     holder = winners.reigning(session, slot)
     return History(
         trials=[rows.to_trial(trial) for trial in own if trial.finals_id is None],
-        finals=finals,
-        faults=faults.standing(session, slot),
+        finals=[rows.to_finals(row, own) for row in finals if row.id in in_time],
+        faults=[rows.to_fault(fault) for fault in faults.standing(session, slot)],
         incumbent=json.loads(holder.config) if holder else None,
     )
 
 
-def hints(session: Session, problem: Problem) -> list[Config]:
-    spec = rows.stored_spec(session, problem.kernel)
-    bucket, related = spec.bucket(problem.shape), []
-    reigning = select(WinnerRow).join(ProblemRow).where(ProblemRow.kernel == spec.name, WinnerRow.retired_at.is_(None))
-    for winner in session.scalars(reigning):
-        other = rows.to_problem(winner.problem)
-        same_device = problem.device.is_same_model(other.device)
-        if other == problem or not (same_device or problem.device.is_similar(other.device)):
-            continue
-        try:
-            gap = distance(spec, bucket, spec.bucket(spec.shape(other.shape)), HINTING_RATIO)
-        except BadInput:
-            continue
-        if gap is not None:
-            related.append(((gap, not same_device, -winner.id), winner))
-    related.sort(key=lambda entry: entry[0])
-    best = [[winner.config, *_fastest(session, winner.problem_id)] for _, winner in related[:HINTING_PROBLEMS]]
+def hinting_winners(catalog: Catalog, problem: Problem) -> list[Winner]:
+    return list(itertools.islice(catalog.neighbours(problem, HINTING_RATIO), HINTING_PROBLEMS))
+
+
+def hints(session: Session, neighbours: Iterable[Winner]) -> list[Config]:
+    best = [[canonical(winner.config), *_fastest(session, winner.problem)] for winner in neighbours]
     taking_turns = itertools.chain.from_iterable(itertools.zip_longest(*best))
     return [json.loads(config) for config in dict.fromkeys(taking_turns) if config]
 
 
-def _fastest(session: Session, problem_id: int) -> Sequence[str]:
-    passed = select(TrialRow.config).filter_by(problem_id=problem_id, status=Status.OK.value).group_by(TrialRow.config)
-    return session.scalars(passed.order_by(func.min(TrialRow.time_us)).limit(HINTS_PER_PROBLEM)).all()
+def listing(
+    session: Session, after: int, limit: int, kernel: str | None, device: str | None, status: Status | None
+) -> list[StoredTrial]:
+    query = select(TrialRow).join(ProblemRow).join(DeviceRow).where(TrialRow.id > after)
+    key = device and rows.storable(device_key(device))
+    wanted = (ProblemRow.kernel, kernel), (DeviceRow.key, key), (TrialRow.status, status)
+    query = query.where(*(column == value for column, value in wanted if value is not None))
+    query = query.options(joinedload(TrialRow.problem), joinedload(TrialRow.run)).order_by(TrialRow.id).limit(limit)
+    return [
+        StoredTrial(
+            *(row.id, rows.to_problem(row.problem), rows.to_run(row.run), rows.to_trial(row)),
+            in_finals=row.finals_id is not None,
+            created_at=row.created_at,
+            late=row.late,
+            withdrawn=row.run.withdrawn,
+        )
+        for row in session.scalars(query)
+    ]
 
 
-def _check_samples(trial: Trial) -> None:
-    if not all(0 < sample < math.inf for sample in trial.samples_us):
-        raise BadInput(f"the trial of {trial.config} has a time that is not a positive number")
-    if (trial.status is Status.OK) != bool(trial.samples_us):
-        raise BadInput(f"the trial of {trial.config} must have samples if it is ok, and none otherwise")
+def _fastest(session: Session, problem: Problem) -> Sequence[str]:
+    slot = rows.slot_of(specs.registered(session, problem.kernel), problem)
+    passed = trusted(
+        ProblemRow.slot == slot, ProblemRow.shape == canonical(problem.shape), TrialRow.status == Status.OK
+    )
+    configs = passed.with_only_columns(TrialRow.config).group_by(TrialRow.config).order_by(None)
+    return session.scalars(configs.order_by(func.min(TrialRow.time_us)).limit(HINTS_PER_PROBLEM)).all()

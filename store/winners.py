@@ -1,56 +1,94 @@
 """The only code that writes winners. Retired ones stay as history."""
 
+import dataclasses
 import json
+from collections.abc import Collection
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tiletune.core.finals import passed_trial, pick_winner
-from tiletune.core.records import Finals, now
-from tiletune.core.values import Config, canonical
+from tiletune.core.records import Finals, Trial
+from tiletune.core.values import canonical
 from tiletune.store import faults
-from tiletune.store.models import ProblemRow, WinnerRow
-from tiletune.store.rows import raise_revision
+from tiletune.store.database import clock
+from tiletune.store.models import FinalsRow, ProblemRow, RunRow, WinnerRow
+from tiletune.store.rows import raise_revision, storable
 
 
 def reigning(session: Session, slot: str) -> WinnerRow | None:
     return session.scalar(select(WinnerRow).filter_by(slot=slot, retired_at=None))
 
 
-def crown(session: Session, problem: ProblemRow, finals_id: int, finals: Finals) -> WinnerRow | None:
-    picked, holder = pick_winner(finals), reigning(session, problem.slot)
+def crown(
+    session: Session, problem: ProblemRow, run_id: str, row: FinalsRow, finals: Finals, outdated: Collection[str]
+) -> WinnerRow | None:
+    """Another tuner may have found a fault since these finals began, so faults are looked at again here."""
+    known = faults.standing(session, problem.slot)
+    barred = {fault.config for fault in known if fault.check_hash not in outdated}
+    sound = tuple(trial for trial in finals.trials if canonical(trial.config) not in barred)
+    picked, holder = pick_winner(dataclasses.replace(finals, trials=sound)), reigning(session, problem.slot)
     if picked is None:
         return None
-    if holder is not None:
-        if holder.finals_id == finals_id or _outlasts(holder, problem, finals):
-            _mark_as_latest_build(session, holder)
-            return holder
-        holder.retired_at = now()
-        session.flush()
-    default = passed_trial(finals, finals.default)
-    winner = WinnerRow(
+    is_pinned = holder is not None and holder.finals_id is None
+    last = _last_crowned(session, problem.slot) if is_pinned else holder
+    if holder is not None and last is not None and (last.finals_id == row.id or _outlasts(last, problem, finals)):
+        _mark_as_latest_build(session, holder)
+        return holder
+    for fault in known:
+        if fault.config == canonical(picked.config):
+            session.delete(fault)
+    winner = new_row(session, problem, run_id, picked, passed_trial(finals, finals.default), row.id)
+    seat(session, problem.slot, holder if is_pinned else winner)
+    return holder if is_pinned else winner
+
+
+def new_row(
+    session: Session, problem: ProblemRow, run_id: str, trial: Trial, default: Trial | None, finals_id: int | None
+) -> WinnerRow:
+    """It is not served until it is seated."""
+    row = WinnerRow(
         slot=problem.slot,
         problem=problem,
+        run_id=run_id,
         finals_id=finals_id,
-        config=canonical(picked.config),
-        time_us=picked.time_us,
+        config=canonical(trial.config),
+        time_us=trial.time_us,
         default_time_us=default.time_us if default else None,
-        shared_memory=picked.shared_memory or 0,
-        disturbed=picked.disturbed,
-        tuned_at=now(),
+        shared_memory=trial.shared_memory or 0,
+        disturbed=storable(trial.disturbed),
+        tuned_at=clock(session),
+        retired_at=clock(session),
     )
-    session.add(winner)
-    faults.lift(session, problem.slot, picked.config)
-    raise_revision(session)
-    return winner
+    session.add(row)
+    return row
 
 
-def withdraw(session: Session, problem: ProblemRow, config: Config) -> None:
-    """Stops serving a config that was wrong or crashed in this bucket."""
-    holder = reigning(session, problem.slot)
-    if holder is not None and holder.config == canonical(config):
-        holder.retired_at = now()
-        raise_revision(session)
+def seat(session: Session, slot: str, winner: WinnerRow | None) -> None:
+    """Makes `winner` the one that is served."""
+    if (holder := reigning(session, slot)) is not None and holder is not winner:
+        holder.retired_at = clock(session)
+        session.flush()
+    if winner is not None:
+        winner.retired_at = None
+    raise_revision(session, slot)
+
+
+def withdraw(session: Session, slot: str, configs: Collection[str]) -> None:
+    """Stops serving configs that were wrong or crashed in this bucket."""
+    if configs and (holder := reigning(session, slot)) is not None and holder.config in configs:
+        seat(session, slot, None if holder.finals_id is not None else successor(session, slot))
+
+
+def successor(session: Session, slot: str) -> WinnerRow | None:
+    """The last winner of finals that still count, unless it has a fault. Earlier ones met older checks."""
+    last = _last_crowned(session, slot)
+    return None if last is None or any(f.config == last.config for f in faults.standing(session, slot)) else last
+
+
+def _last_crowned(session: Session, slot: str) -> WinnerRow | None:
+    trusted = select(WinnerRow).filter_by(slot=slot).join(RunRow).where(~RunRow.withdrawn)
+    return session.scalar(trusted.where(WinnerRow.finals_id.is_not(None)).order_by(WinnerRow.id.desc()).limit(1))
 
 
 def _outlasts(holder: WinnerRow, problem: ProblemRow, finals: Finals) -> bool:
@@ -67,5 +105,5 @@ def _mark_as_latest_build(session: Session, holder: WinnerRow) -> None:
         ProblemRow.source != problem.source
     )
     if session.scalar(later.limit(1)) is not None:
-        holder.tuned_at = now()
-        raise_revision(session)
+        holder.tuned_at = clock(session)
+        raise_revision(session, holder.slot)

@@ -1,10 +1,18 @@
 """Kernels run on the GPU if there is one, else in Triton's interpreter. No test sees the user's files."""
 
+import contextlib
+import importlib.util
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests import postgres
+
+NEEDS_EVERYTHING = bool(os.environ.get("TILETUNE_TESTS_NEED_EVERYTHING"))
+for variable in [name for name in os.environ if name.startswith("TILETUNE_") and "_TESTS_" not in name]:
+    del os.environ[variable]
 
 HAS_GPU = torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ
 if not HAS_GPU:
@@ -28,12 +36,50 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def require(is_present, what):
+    if not is_present:
+        (pytest.fail if NEEDS_EVERYTHING else pytest.skip)(f"needs {what}")
+
+
+def new_postgres():
+    require(postgres.programs() and importlib.util.find_spec("psycopg"), "PostgreSQL's server and psycopg")
+    return postgres.Postgres()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with new_postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgresql"])
+def new_database(request, tmp_path_factory):
+    """Gives a context manager for an empty database's URL. Whatever uses it runs on both databases."""
+
+    @contextlib.contextmanager
+    def empty():
+        if request.param == "sqlite":
+            yield f"sqlite:///{tmp_path_factory.mktemp('database')}/tiletune.db"
+        else:
+            server = request.getfixturevalue("postgres_server")
+            yield (url := server.new_database())
+            server.drop_database(url)
+
+    return empty
+
+
+@pytest.fixture
+def either_database(new_database, monkeypatch):
+    with new_database() as url:
+        monkeypatch.setenv("TILETUNE_DB", url)
+        yield url
+
+
 @pytest.fixture(autouse=True)
 def private_files(tmp_path, monkeypatch):
     from tiletune.client import refresh
 
-    for name in ("TILETUNE_URL", "TILETUNE_TOKEN", "TILETUNE_SNAPSHOT"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("TILETUNE_DB", str(tmp_path / "tiletune.db"))
     monkeypatch.setenv("TILETUNE_CACHE", str(tmp_path / "cache"))
     refresh()

@@ -38,12 +38,23 @@ def started(*arguments, command=COMMAND, **options):
 
 
 @contextlib.contextmanager
-def service(verb="serve", *arguments, **options):
-    with started(verb, *arguments, "--port", 0, "--json", **options) as process:
+def service(verb="serve", *arguments, port=0, **options):
+    with started(verb, *arguments, "--port", port, "--json", **options) as process:
         url = json.loads(process.stdout.readline())["url"]
         with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
             http.url, http.process = url, process
             yield http
+
+
+def command_with_only(site, is_kept):
+    """The command, in an environment that has only some of this one's packages."""
+    site.mkdir()
+    installed = [path for each in reversed(sys.path) if each.endswith("-packages") for path in Path(each).glob("*")]
+    for name, path in {path.name: path for path in installed}.items():
+        if is_kept(name):
+            (site / name).symlink_to(path)
+    program = f"import site; site.addsitedir({str(site)!r}); from tiletune.cli.main import main; main()"
+    return [sys.executable, "-I", "-S", "-c", program]
 
 
 def has_ended(processes):

@@ -2,7 +2,8 @@
 
 from tiletune.core import snapshot
 from tiletune.core.device import Device
-from tiletune.core.records import Build, Finals, Problem, Run, Status, Trial, Winner, now
+from tiletune.core.jobs import JobRequest, Offer
+from tiletune.core.records import Build, Finals, Problem, Run, Status, Trial, Winner, new_id, now
 
 H200 = Device("NVIDIA H200", "sm_90", 132, 232448, 62914560)
 H100 = Device("NVIDIA H100 PCIe", "sm_90", 114, 232448, 52428800)
@@ -32,7 +33,26 @@ def finals(config):
     return Finals((timed(config, 2.0, 2.0, 2.0), timed(DEFAULT, 3.0, 3.0, 3.0)), DEFAULT)
 
 
-def crown(store, config, **where):
+def crown(store, config, run=RUN, **where):
     tuned = problem(**where)
     store.register(tuned.device, [SPECS["swiglu"]])
-    return store.add_finals(tuned, RUN, finals(config))
+    return store.add_finals(tuned, run, finals(config))
+
+
+def offer(device=H200, build=BUILD, kernel="swiglu", host="node"):
+    run = Run(f"GPU-{new_id()}", "580", "2.11", "13.0", host=host)
+    return Offer(run, device, [SPECS[kernel]], {kernel: build})
+
+
+def enrolled(store, **facts):
+    """The run of a new worker."""
+    store.enrol(made := offer(**facts))
+    return made.run
+
+
+def submit(store, *rows, device=H200.name, **options):
+    return store.queue.submit(JobRequest("swiglu", device, [shape(rows=each) for each in rows or [128]], **options))
+
+
+def served(store):
+    return [each.config for each in store.view().winners]

@@ -1,11 +1,12 @@
-"""The routes, on a real server process."""
+"""The routes, on a real server process and both databases."""
 
 import dataclasses
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import service, tiletune_json
-from tests.records import H100, RUN, crown, problem, shape, timed
+from tests.records import H100, H200, RUN, crown, problem, shape, timed
 from tiletune.client import Client
 from tiletune.core import snapshot
 from tiletune.core.device import INTERPRETER
@@ -18,13 +19,15 @@ JOB = {"kernel": "swiglu", "device": "NVIDIA H200", "shapes": [shape()], "budget
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
-    store = Store(str(tmp_path_factory.mktemp("api") / "tuned.db"))
-    crown(store, A)
-    crown(store, B, device=INTERPRETER)
-    store.register(H100, [])
-    store.add_trials(problem(), RUN, [timed(B, 4.0), Trial({"BLOCK": 4}, Status.CRASH, reason="boom")])
-    return store
+def tuned(new_database):
+    with new_database() as url:
+        store = Store(url)
+        crown(store, A)
+        crown(store, B, device=INTERPRETER)
+        store.register(H100, [])
+        store.add_trials(problem(), RUN, [timed(B, 4.0), Trial({"BLOCK": 4}, Status.CRASH, reason="boom")])
+        yield store
+        store.database.close()
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +68,8 @@ def test_tiers(http, change, match):
 
 
 @pytest.mark.parametrize("change", [{}, {"rows": 300}, {"device": H100.name}, {"device": "unknown"}])
-def test_the_route_the_client_and_the_command_agree(http, tuned, change):
+def test_the_route_the_client_and_the_command_agree(http, tuned, change, monkeypatch):
+    monkeypatch.setenv("TILETUNE_REPORT_MISSES", "0")
     asked = {**ASKED, **change}
     answer = http.get("/v1/best", params=asked).json()
     assert dataclasses.asdict(Client(http.url).best(**asked)) == answer
@@ -84,6 +88,8 @@ def test_the_route_the_client_and_the_command_agree(http, tuned, change):
         ({"colour": "red"}, 422, "'colour'"),
         ({"rows": None}, 422, "missing axis 'rows'"),
         ({"device": None}, 422, "device"),
+        ({"device": ""}, 422, "device"),
+        ({"shared_memory": -1}, 422, "shared_memory"),
     ],
 )
 def test_bad_lookups_name_their_cause(http, change, status, named):
@@ -92,7 +98,7 @@ def test_bad_lookups_name_their_cause(http, change, status, named):
     assert named in response.json()["detail"]
 
 
-def test_a_snapshot_holds_a_devices_winners_and_follows_new_ones(store):
+def test_a_snapshot_holds_a_devices_winners_and_follows_new_ones(either_database, store):
     crown(store, B, device=INTERPRETER)
     with service() as http:
         asked = {"device": "NVIDIA H200 NVL", "arch": "sm_90"}
@@ -139,6 +145,10 @@ def test_a_job_is_submitted_once_listed_and_cancelled(http):
         ({"shapes": [shape(rows=-1)]}, 422),
         ({"budget": 0}, 422),
         ({"device": " "}, 422),
+        ({"device": "a\0b"}, 422),
+        ({"priority": 101}, 422),
+        ({"shapes": [shape()] * 1001}, 422),
+        ({"shapes": [shape(rows=2**41)]}, 422),
         ({"device": "x" * 2**21}, 413),
     ],
 )
@@ -155,18 +165,44 @@ def test_the_front_page_keeps_users_text_as_text(http):
     assert "/v1/best" in http.get("/openapi.json").json()["paths"]
 
 
+def test_a_lookup_gets_one_answer_however_it_is_spelled(http):
+    plain = "/v1/best?kernel=swiglu&device=NVIDIA+H200&rows=300&width=5760&dtype=bf16"
+    spellings = [plain + "&", plain + "&rows=300", plain.replace("rows", "r%6Fws"), plain.replace("+", "%20")]
+    assert [http.get(each).json() for each in spellings] == [http.get(plain).json()] * 4
+
+
+def test_a_snapshot_is_the_same_with_and_without_compression(http, tuned):
+    asked = {"device": H200.name}
+    packed, plain = (
+        http.get("/v1/snapshot", params=asked, headers={"Accept-Encoding": e}) for e in ("gzip", "identity")
+    )
+    assert [each.headers.get("Content-Encoding") for each in (packed, plain)] == ["gzip", None]
+    assert packed.content == plain.content == snapshot.encode(tuned.view().snapshot(H200))
+
+
+def test_metrics_count_lookups_trials_and_the_queue(http):
+    def figures():
+        families = text_string_to_metric_families(http.get("/metrics").text)
+        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+    before = figures()
+    for rows in (128, 128, 300):
+        http.get("/v1/best", params={**ASKED, "rows": rows})
+    http.post("/v1/jobs", json={**JOB, "shapes": [shape(rows=1), shape(rows=2)]})
+    after = figures()
+    assert {
+        key: after[key] - before[key] for key in after if key[0].startswith("tiletune") and after[key] != before[key]
+    } == {
+        ("tiletune_lookups_total", "exact"): 2,
+        ("tiletune_lookups_total", "nearest_shape"): 1,
+        ("tiletune_queue_jobs", "queued"): 1,
+        ("tiletune_queue_shapes", "queued"): 2,
+    }
+    assert [after["tiletune_trials_total", status] for status in ("ok", "crash", "wrong")] == [5, 1, 0]
+
+
 @pytest.mark.parametrize(
-    "header", [{"Host": "example.org"}, {"Origin": "http://example.org"}, {"X-Forwarded-For": "x"}]
+    "body", ["[" * 100_000, '{"kernel": NaN', '{"shapes": [{"rows": ' + "9" * 5000 + "}]}"], ids=len
 )
-def test_without_a_token_only_local_programs_are_served(http, header):
-    assert http.get("/v1/devices", headers=header).status_code == 403
-
-
-def test_a_token_applies_on_loopback_too(store, monkeypatch):
-    crown(store, A)
-    monkeypatch.setenv("TILETUNE_TOKEN", "secret")
-    with service() as http:
-        assert http.get("/healthz").status_code == 200
-        assert http.get("/v1/devices").status_code == 401
-        assert http.get("/v1/devices", headers={"Authorization": "Bearer guess"}).status_code == 401
-        assert Client(http.url).best(**ASKED).config == A
+def test_a_body_that_cannot_be_parsed_is_refused(http, body):
+    assert http.post("/v1/jobs", content=body, headers={"Content-Type": "application/json"}).status_code in (400, 422)

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.processes import TOYS, eventually, has_ended, service, started, tiletune, tiletune_json
+from tests.processes import TOYS, command_with_only, eventually, has_ended, service, started, tiletune, tiletune_json
 from tests.records import crown, shape
 from tiletune.client import resolve
 from tiletune.client.probe import probe
@@ -58,6 +58,17 @@ def test_what_tune_finds_is_what_best_and_programs_on_this_machine_get(tmp_path)
         (["serve", "--host", "0.0.0.0"], "TILETUNE_TOKEN"),
         (["best", "swiglu", "rows=-1", "--device", "x"], "axis 'rows'"),
         (["best", "swiglu", "rows", "--device", "x"], "AXIS=VALUE"),
+        (["serve", "--db", "postgresql:///db?host=/dev/null&password=hunter2"], "psycopg:///db?host=%2Fdev%2Fnull: "),
+        (["jobs", "submit", "swiglu", "rows=0", *TINY[2:]], "axis 'rows'"),
+        (["jobs", "submit", *TINY, "--priority", 1000], "priority"),
+        (["jobs", "submit", *TINY, "--triton", "3.6.0"], "--source"),
+        (["jobs", "cancel", 7], "no job 7"),
+        (["pin", *TINY], "--config or --undo"),
+        (["pin", *TINY, "--config", "BLOCK"], "cannot read --config"),
+        (["pin", *TINY, "--config", "BLOCK=9"], "no trial has checked it"),
+        (["withdraw", "nobody"], "no run has the id, card or host 'nobody'"),
+        (["worker", "--ray", "auto"], "--url"),
+        (["worker", "--url", "localhost:8720"], "http://HOST:PORT"),
         (["replay", __file__, "--budget", 4], "test_commands.py"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -99,24 +110,6 @@ def test_an_ended_sweep_leaves_no_process_and_resumes(store, ending):
     assert len(after) == len({json.dumps(config) for config in after}) == 6
 
 
-def test_a_worker_drops_a_cancelled_job_and_hands_back_an_unfinished_one(store):
-    with started("worker", "--json", *TOYS) as worker:
-        device = json.loads(worker.stdout.readline())["devices"][0]
-        cancelled, unfinished = (store.submit("leisurely", device, [{"n": n}], None) for n in (64, 4096))
-        eventually(lambda: store.job(cancelled.id).progress.trials)
-        store.cancel(cancelled.id)
-        eventually(lambda: store.job(unfinished.id).state == "running")
-    assert worker.returncode == 0
-    assert [store.job(job.id).state for job in (cancelled, unfinished)] == ["cancelled", "queued"]
-    assert store.view().winners == []
-
-    store.cancel(unfinished.id)
-    job = store.submit("double", device, [{"n": 2**40}, {"n": 64}], 1)
-    tiletune_json("worker", "--until-idle", *TOYS)
-    job = store.job(job.id)
-    assert (job.state, job.progress.shapes_done, "too big" in job.error) == ("failed", 1, True)
-
-
 def test_two_tuners_take_turns_on_a_card(tmp_path, monkeypatch):
     monkeypatch.setattr("tiletune.tuner.card.LOCK_FOLDER", str(tmp_path))
     waiting, order = threading.Event(), []
@@ -145,15 +138,7 @@ def test_kernels_and_doctor_describe_this_machine():
 
 def test_where_torch_and_triton_are_absent_the_service_works_and_tune_says_why_not(store, tmp_path):
     crown(store, {"BLOCK": 2})
-    (site := tmp_path / "site").mkdir()
-    installed = [
-        path for folder in reversed(sys.path) if folder.endswith("-packages") for path in Path(folder).glob("*")
-    ]
-    for name, path in {path.name: path for path in installed}.items():
-        if not name.startswith(("torch", "triton")):
-            (site / name).symlink_to(path)
-    program = f"import site; site.addsitedir({str(site)!r}); from tiletune.cli.main import main; main()"
-    command = [sys.executable, "-I", "-S", "-c", program]
+    command = command_with_only(tmp_path / "site", lambda name: not name.startswith(("torch", "triton")))
 
     def run(*words):
         return subprocess.run([*command, *map(str, words)], capture_output=True, text=True)

@@ -1,11 +1,16 @@
 import dataclasses
+import itertools
+import math
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.records import BUILD, H100, H200, SPECS, shape, winner
 from tiletune.core.axes import Axis
 from tiletune.core.device import INTERPRETER, Device
 from tiletune.core.lookup import Catalog
+from tiletune.core.neighbours import Tree, nearest_first
 from tiletune.core.records import Build
 
 
@@ -85,5 +90,26 @@ def test_winners_outlive_a_new_axis_with_a_default():
     spec = SPECS["swiglu"]
     grown = dataclasses.replace(spec, axes=(*spec.axes, Axis("fused", "bool", default=False)))
     catalog = Catalog([grown], [winner({"id": 1})])
-    assert catalog.candidates("swiglu", grown.shape(shape()), H200)[0].match == "exact"
+    assert next(catalog.candidates("swiglu", grown.shape(shape()), H200)).match == "exact"
     assert catalog.candidates("swiglu", grown.shape({**shape(), "fused": True}), H200)[0].match == "default"
+
+
+sizes = st.integers(1, 40)
+points = st.tuples(sizes, sizes, sizes)
+
+
+@given(st.lists(st.lists(points, max_size=30), max_size=3), points)
+def test_the_index_finds_what_a_scan_finds_nearest_first(forests, asked):
+    trees, expected = [], []
+    for stored in forests:
+        trees.append(Tree())
+        for point in stored:
+            trees[-1].items_at(point).append(point)
+            if all(max(a, b) <= 4 * min(a, b) for a, b in zip(point, asked, strict=True)):
+                expected.append(point)
+    groups = list(nearest_first(trees, asked, 4))
+    assert sorted(point for _, group in groups for point in group) == sorted(expected)
+    assert all(farther > nearer + 1e-12 for (nearer, _), (farther, _) in itertools.pairwise(groups))
+    for gap, group in groups:
+        for point in group:
+            assert gap == pytest.approx(math.dist(map(math.log2, point), map(math.log2, asked)) ** 2)

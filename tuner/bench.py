@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -54,7 +55,7 @@ class Bench:
             torch.cuda.get_device_properties(self._device).total_memory if on_gpu else psutil.virtual_memory().total
         )
         toolkit = torch.version.cuda or torch.version.hip or "none"
-        run = Run(self._card, card.driver_version() or "unknown", str(torch.__version__), toolkit)
+        run = Run(self._card, card.driver_version() or "unknown", str(torch.__version__), toolkit, host=platform.node())
         return Machine(probe(self._device.index), run, memory, gpu_count())
 
     def load(self, kernel: str, code: tuple[Build, str], shape: Shape, seed: int, method: str) -> None:

@@ -10,9 +10,9 @@ from tiletune.core.values import Config, Shape, canonical
 
 MOST_TRIES = 3
 MOST_LEADERS = 6
-# The search's timings are rough, so a config this near the runner-up may yet be the best. The fastest time is no
-# yardstick: on an H200 the first config of a 2 µs kernel has read 12% too low.
-LEADING_WITHIN = 1.10
+# The search's timings are rough, so a config this near the runner-up may yet be the best. On an H200 the first one or
+# two configs that a process times read up to 16% too low for a 2 µs kernel.
+LEADING_WITHIN = 1.25
 
 
 def is_doubtful(trial: Trial) -> bool:
@@ -37,6 +37,7 @@ class Ledger:
             if fault.check == check_of(fault.problem.shape)
             and (fault.problem.shape != shape or (fault.status is Status.WRONG and not fresh))
         }
+        self.outdated_checks = sorted({f.check for f in history.faults if f.check != check_of(f.problem.shape)})
         self.incumbent = self.index(history.incumbent)
         self._finals = [] if fresh else history.finals
         for trial in () if fresh else history.trials:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import psutil
 
-from tiletune.core.errors import TiletuneError
+from tiletune.core.errors import TiletuneError, Unfit
 from tiletune.core.lifetime import end_with_parent
 from tiletune.core.records import Status
 
@@ -94,7 +94,7 @@ class Disposable:
             try:
                 self._receive(START_SECONDS)
             except CallFailed as failure:
-                raise TiletuneError(f"cannot start a tuning process: {failure}; run `tiletune doctor`") from failure
+                raise Unfit(f"cannot start a tuning process: {failure}; run `tiletune doctor`") from failure
             self._ready = True
         with contextlib.suppress(OSError):  # Receiving reports the death.
             self._running[1].send((method, arguments))

@@ -66,8 +66,6 @@ class Observer:
 
     def advanced(self, done: int, total: int) -> None: ...
 
-    def recorded(self, trial: Trial) -> None: ...
-
     def waiting_for_card(self) -> None: ...
 
     def poll(self) -> None: ...
@@ -100,8 +98,10 @@ class Sweep:
         finally:
             self._runner.abandon()
         finals = (None if self._measured else self._ledger.standing_finals()) or self._hold_finals()
-        winner = self._results.add_finals(self._problem, self._run, finals)
-        assert winner is not None
+        winner = self._results.add_finals(self._problem, self._run, finals, self._ledger.outdated_checks)
+        if winner is None:
+            subject = f"{self._tunable.name} {describe(self._problem.shape)}"
+            raise TiletuneError(f"the finalists of {subject} were found faulty, or withdrawn, meanwhile; tune it again")
         statuses = Counter(trial.status.value for trial in self._ledger.latest.values())
         return Outcome(winner, finals.default, dict(statuses), self._measured, time.monotonic() - started)
 
@@ -192,7 +192,6 @@ class Sweep:
         self._results.add_trials(self._problem, self._run, [trial])
         self._ledger.note(trial)
         self._measured += 1
-        self._observer.recorded(trial)
         return trial
 
     def _failures(self) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tiletune.core.limits import SHORTEST_US
 from tiletune.tuner.inputs import copy_inputs, input_bytes, restore
 
 MOST_LAUNCHES = 128
@@ -91,7 +92,7 @@ class Stopwatch:
             end.record()
         torch.cuda.synchronize()
         self._last_busy = time.monotonic()
-        return [max(start.elapsed_time(end), 1e-6) * 1e3 / burst.launches for start, end in self._events[:count]]
+        return [max(start.elapsed_time(end) * 1e3 / burst.launches, SHORTEST_US) for start, end in self._events[:count]]
 
     def _sample_on_host(self, burst: Burst) -> float:
         self._reset(burst)

@@ -1,4 +1,4 @@
-"""The worker loop: claims jobs for one GPU and tunes them."""
+"""The worker loop: claims shapes for one GPU and tunes them."""
 
 import contextlib
 import logging
@@ -8,108 +8,106 @@ from collections.abc import Callable, Mapping
 
 from tiletune.client.declaration import Tunable
 from tiletune.core.device import Device
-from tiletune.core.errors import CodeChanged, TiletuneError
-from tiletune.core.jobs import Lease, Progress
-from tiletune.core.records import Trial
+from tiletune.core.errors import Denied, NotFound, TiletuneError, Unavailable, Unfit
+from tiletune.core.jobs import Lease, Offer
+from tiletune.core.results import Dispatcher, Results
 from tiletune.core.values import describe
+from tiletune.tuner.attempt import Attempts, patiently
 from tiletune.tuner.processes import Stopped, explain
-from tiletune.tuner.search import DEFAULT_STRATEGY, strategy_named
 from tiletune.tuner.shapes import valid_shape
-from tiletune.tuner.sweep import Observer, Options
+from tiletune.tuner.sweep import Options
 from tiletune.tuner.tuner import Tuner
 
-POLL_SECONDS = 0.25
-HEARTBEAT_SECONDS = 1.0
+# Jobs come in bursts, so a worker asks less often the longer it has been idle.
+POLL_SECONDS = (0.05, 1.0)
 REST_AFTER_SECONDS = 10.0
-RETRY_SECONDS = 5.0
 
 log = logging.getLogger("tiletune.worker")
 
 
-class _Attempt(Observer):
-    def __init__(self, stop: threading.Event) -> None:
-        self.progress, self.lost, self._stop = Progress(), False, stop
-
-    def recorded(self, trial: Trial) -> None:
-        self.progress = Progress(self.progress.shapes_done, self.progress.trials + 1)
-
-    def waiting_for_card(self) -> None:
-        self.poll()
-
-    def poll(self) -> None:
-        if self.lost or self._stop.is_set():
-            raise Stopped
-
-
 class Worker:
-    def __init__(self, tuner: Tuner, tunables: Mapping[str, Tunable], after_job: Callable[[Device], None]) -> None:
-        self._tuner, self._results, self._tunables, self._after_job = tuner, tuner.results, tunables, after_job
+    def __init__(self, dispatcher: Dispatcher, new_tuner: Callable[[Results], Tuner], stop: threading.Event) -> None:
+        self._dispatcher, self._stop, self._attempts = dispatcher, stop, Attempts(dispatcher, stop)
+        self.tuner = new_tuner(self._attempts)
+        self._tunables: Mapping[str, Tunable] = {}
 
-    def run(self, stop: threading.Event, until_idle: bool = False) -> None:
-        device = self._tuner.machine.device
-        self._results.register(device, [tunable.spec for tunable in self._tunables.values()])
-        strategy_named(DEFAULT_STRATEGY)  # Imports its libraries now, and not during the first job.
-        log.info("worker ready on %s for %s", device.name, ", ".join(self._tunables))
+    def enrol(self, tunables: Mapping[str, Tunable], waits: bool) -> None:
+        """If it `waits`, the service may start later than the worker. A wrong token is an error either way."""
+        self._tunables, told = tunables, False
+        while True:
+            try:
+                return self._dispatcher.enrol(self._offer())
+            except Unavailable as error:
+                if not waits:
+                    raise
+                if not told:
+                    log.warning("%s; this worker keeps trying", error)
+                    told = True
+            if self._stop.wait(POLL_SECONDS[1]):
+                return None
+
+    def run(self, until_idle: bool, after_shape: Callable[[Device], None]) -> None:
+        machine = self.tuner.machine
+        log.info("worker %s ready on %s for %s", machine.run.id, machine.device.name, ", ".join(self._tunables))
         last_busy = time.monotonic()
-        while not stop.is_set():
-            try:
-                if lease := self._results.claim(device, self._tunables):
-                    self._work_on(lease, stop)
-                    last_busy = time.monotonic()
-                    continue
-            except CodeChanged:
-                raise
-            except TiletuneError as error:
-                log.warning("%s; trying again in %g s", error, RETRY_SECONDS)
-                stop.wait(RETRY_SECONDS)
-                continue
-            if until_idle:
-                return
-            if time.monotonic() - last_busy > REST_AFTER_SECONDS:
-                self._tuner.rest()
-            stop.wait(POLL_SECONDS)
-
-    def _work_on(self, lease: Lease, stop: threading.Event) -> None:
-        attempt, ended = _Attempt(stop), threading.Event()
-
-        def keep_lease() -> None:
-            while not ended.wait(HEARTBEAT_SECONDS) and not attempt.lost:
-                with contextlib.suppress(TiletuneError):  # The lease outlasts many missed beats.
-                    attempt.lost = not self._results.renew(lease, attempt.progress)
-
-        threading.Thread(target=keep_lease, name="tiletune-heartbeat", daemon=True).start()
         try:
-            errors = self._tune_shapes(lease, attempt)
+            while not self._stop.is_set():
+                if lease := patiently(self._claim, self._stop):
+                    self._work_on(lease, after_shape)
+                    last_busy = time.monotonic()
+                elif until_idle:
+                    return
+                else:
+                    if (idle := time.monotonic() - last_busy) > REST_AFTER_SECONDS:
+                        self.tuner.rest()
+                    self._stop.wait(min(POLL_SECONDS[0] + idle / 20, POLL_SECONDS[1]))
         except Stopped:
-            log.info("job %d: %s", lease.job.id, "cancelled or taken over" if attempt.lost else "handed back")
-            self._results.release(lease)
-        except CodeChanged:
-            self._results.release(lease)
-            raise
-        else:
-            self._after_job(self._tuner.machine.device)
-            self._results.finish(lease, attempt.progress, "\n".join(errors) or None)
+            pass
         finally:
-            ended.set()
+            with contextlib.suppress(TiletuneError):  # The lease then lapses.
+                self._dispatcher.leave(machine.run.id)
 
-    def _tune_shapes(self, lease: Lease, attempt: _Attempt) -> list[str]:
-        """A shape that fails does not keep the others from being tuned."""
-        job, errors = lease.job, []
-        tunable = self._tunables[job.kernel]
-        for shape in job.shapes:
-            attempt.poll()
+    def _offer(self) -> Offer:
+        machine, tunables = self.tuner.machine, self._tunables.values()
+        builds = {tunable.name: tunable.build for tunable in tunables}
+        return Offer(machine.run, machine.device, [tunable.spec for tunable in tunables], builds)
+
+    def _claim(self) -> Lease | None:
+        try:
+            return self._dispatcher.claim(self.tuner.machine.run.id)
+        except (Unavailable, Denied):
+            self.tuner.rest()
+            raise
+        except NotFound:  # It was silent for so long that it was forgotten, or the database is a new one.
+            self._dispatcher.enrol(self._offer())
+            return self._dispatcher.claim(self.tuner.machine.run.id)
+
+    def _work_on(self, lease: Lease, after_shape: Callable[[Device], None]) -> None:
+        with self._attempts.holding(lease):
             try:
-                outcome = self._tuner.tune(tunable, valid_shape(tunable, shape), Options(budget=job.budget), attempt)
-            except (Stopped, CodeChanged):
-                raise
-            except Exception as error:  # A declaration's own code may raise anything.
-                errors.append(str(error) if isinstance(error, TiletuneError) else explain(error))
-                log.warning("job %d: %s", job.id, errors[-1])
-            else:
-                winner = outcome.winner
+                error = self._tune(lease)
+            except Stopped:
                 log.info(
-                    "job %d: %s %s: %.2f us with %s",
-                    *(job.id, job.kernel, describe(shape), winner.time_us, describe(winner.config)),
+                    "job %d: %s", lease.job, "cancelled or taken over" if self._attempts.is_lost else "handed back"
                 )
-                attempt.progress = Progress(attempt.progress.shapes_done + 1, attempt.progress.trials)
-        return errors
+                return
+            with contextlib.suppress(Unavailable):
+                after_shape(self.tuner.machine.device)
+            patiently(lambda: self._dispatcher.finish(lease.token, error), self._stop)
+
+    def _tune(self, lease: Lease) -> str | None:
+        """Returns why the shape failed, if it did."""
+        tunable = self._tunables[lease.kernel]
+        unknown = set(lease.defaulted) - {axis.name for axis in tunable.axes}
+        try:
+            shape = valid_shape(tunable, {name: value for name, value in lease.shape.items() if name not in unknown})
+            winner = self.tuner.tune(tunable, shape, Options(budget=lease.budget), self._attempts).winner
+        except (Stopped, Unfit):
+            raise
+        except Exception as error:  # A declaration's own code may raise anything.
+            reason = str(error) if isinstance(error, TiletuneError) else explain(error)
+            log.warning("job %d: %s", lease.job, reason)
+            return reason
+        subject = f"{lease.kernel} {describe(shape)}"
+        log.info("job %d: %s: %.2f us with %s", lease.job, subject, winner.time_us, describe(winner.config))
+        return None

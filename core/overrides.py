@@ -1,0 +1,38 @@
+"""What an operator can overrule."""
+
+from dataclasses import dataclass
+
+from tiletune.core import limits
+from tiletune.core.errors import BadInput, NotFound
+from tiletune.core.records import Problem
+from tiletune.core.values import Config, Shape
+from tiletune.core.view import View
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Serve `config` for the shape's bucket, whatever later finals find. None ends the pin."""
+
+    kernel: str
+    device: str
+    shape: Shape
+    config: Config | None
+    triton: str | None = None
+    source: str | None = None
+    """With `triton`, names the build as in a lookup."""
+
+    def problem(self, view: View) -> Problem:
+        limits.check_values("config", self.config or {})
+        shape, device = view.catalog.spec(self.kernel).shape(self.shape), view.describe(self.device)
+        if device not in view.devices:
+            if device.arch is not None:
+                raise BadInput(f"several GPU models are named {self.device!r}, so the name cannot say which to pin")
+            raise NotFound(f"nothing was tuned on {self.device!r}; GET /v1/devices lists the devices")
+        return Problem(self.kernel, shape, device, view.catalog.build(self.kernel, device, self.triton, self.source))
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    runs: int
+    """How many were withdrawn, or restored."""
+    winners_changed: int

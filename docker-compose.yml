@@ -1,0 +1,79 @@
+# PostgreSQL, the service and a worker for this machine's GPUs. See docs/fleet.md.
+name: tiletune
+
+services:
+  database:
+    image: postgres:17
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: tiletune
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}
+    volumes:
+      - database:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP: while it sets itself up, the server answers on its socket only.
+      test: [CMD, pg_isready, --host=localhost, --username=tiletune]
+      interval: 5s
+      retries: 12
+
+  service:
+    build:
+      context: .
+      dockerfile: docker/Dockerfile
+      target: service
+    command: [serve, --host=0.0.0.0, --port=8720]
+    restart: unless-stopped
+    environment:
+      TILETUNE_DB: postgresql://tiletune@database:5432/tiletune
+      PGPASSWORD: ${POSTGRES_PASSWORD:?set POSTGRES_PASSWORD in .env}
+      TILETUNE_TOKEN: ${OPERATOR_TOKEN:?set OPERATOR_TOKEN in .env}
+      TILETUNE_WORKER_TOKENS: ${WORKER_TOKEN:?set WORKER_TOKEN in .env}
+      TILETUNE_CLIENT_TOKENS: ${CLIENT_TOKEN:?set CLIENT_TOKEN in .env}
+    ports:
+      - ${PORT:-8720}:8720
+    depends_on:
+      database:
+        condition: service_healthy
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request; urllib.request.urlopen('http://localhost:8720/healthz', timeout=4)"]
+      interval: 5s
+      timeout: 5s
+      start_period: 60s
+
+  worker:
+    build:
+      context: .
+      dockerfile: docker/Dockerfile
+      target: worker
+      args:
+        TORCH: ${TORCH:-torch}
+    command: [worker]
+    restart: unless-stopped
+    init: true
+    stop_grace_period: 30s
+    environment:
+      TILETUNE_URL: http://service:8720
+      TILETUNE_TOKEN: ${WORKER_TOKEN:?set WORKER_TOKEN in .env}
+    volumes:
+      # Uploads that wait for the service, and compiled kernels.
+      - worker:/data
+    depends_on:
+      service:
+        condition: service_healthy
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+    healthcheck:
+      # Healthy while the service counts a worker of this host as present.
+      test: [CMD-SHELL, 'tiletune workers --json | grep -q "\"host\": \"$$(uname -n)\""']
+      interval: 30s
+      timeout: 20s
+      start_period: 120s
+
+volumes:
+  database:
+  worker:

@@ -1,0 +1,79 @@
+"""A real PostgreSQL server of the tests' own, on loopback."""
+
+import itertools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+
+def programs():
+    """The folder of the server's programs, or None. Debian keeps them off PATH."""
+    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    return found and Path(found).resolve().parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Postgres:
+    def __enter__(self):
+        self.port, self._numbers = free_port(), itertools.count()
+        self._folder = Path(tempfile.mkdtemp(prefix="tiletune-postgres-"))
+        # The server refuses to run as root.
+        self._as_user = {"cwd": self._folder, **({"user": "nobody"} if os.geteuid() == 0 else {})}
+        if os.geteuid() == 0:
+            shutil.chown(self._folder, "nobody")
+        initdb = [
+            programs() / "initdb",
+            "data",
+            "--username=tiletune",
+            "--auth=trust",
+            "--encoding=UTF8",
+            "--no-locale",
+        ]
+        subprocess.run([*initdb, "--no-sync"], check=True, capture_output=True, **self._as_user)
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.crash()
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        import psycopg
+
+        command = [programs() / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        with (self._folder / "log").open("a") as log:
+            self._process = subprocess.Popen(command, stderr=log, **self._as_user)
+        while self._process.poll() is None:
+            try:
+                return self._execute("SELECT 1")
+            except psycopg.OperationalError:
+                time.sleep(0.05)
+        raise RuntimeError((self._folder / "log").read_text())
+
+    def crash(self):
+        """No checkpoint is made, so the next start recovers from the log."""
+        self._process.send_signal(signal.SIGQUIT)
+        self._process.wait()
+
+    def new_database(self, name=None):
+        name = name or f"test{next(self._numbers)}"
+        self._execute(f"CREATE DATABASE {name}")
+        return f"postgresql://tiletune@127.0.0.1:{self.port}/{name}"
+
+    def drop_database(self, url):
+        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def _execute(self, statement):
+        import psycopg
+
+        with psycopg.connect(f"postgresql://tiletune@127.0.0.1:{self.port}/postgres", autocommit=True) as connection:
+            connection.execute(statement)

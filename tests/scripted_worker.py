@@ -1,0 +1,66 @@
+"""The real worker loop, outbox and HTTP client around a tuner that makes its timings up, so that many fit on a CPU.
+
+Usage: python -m tests.scripted_worker URL SEED JOURNAL. The journal gets the id of each trial once it is acknowledged.
+"""
+
+import random
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from tests.records import DEFAULT, finals, offer, timed
+from tiletune.core.errors import Unavailable
+from tiletune.core.records import Problem, new_id
+from tiletune.tuner.remote import Remote
+from tiletune.tuner.worker import Worker
+
+TRIALS_PER_SHAPE = 5
+
+
+class Stuttering(Remote):
+    """Sends some requests twice, and loses some answers."""
+
+    def _post(self, route, body):
+        answer, luck = super()._post(route, body), random.random()
+        if luck < 0.1:
+            raise Unavailable("the answer was lost")
+        return super()._post(route, body) if luck < 0.2 else answer
+
+
+class ScriptedTuner:
+    def __init__(self, results, machine, journal):
+        self.machine, self._results, self._journal = machine, results, journal
+
+    def tune(self, tunable, shape, options, observer):
+        problem, run = Problem(tunable.name, shape, self.machine.device, tunable.build), self.machine.run
+        for _ in range(TRIALS_PER_SHAPE - len(self._results.history(problem).trials)):
+            observer.poll()
+            time.sleep(random.uniform(0, 0.1))
+            self._results.add_trials(problem, run, [trial := timed({"mark": new_id()}, 2.0)])
+            print(trial.id, file=self._journal, flush=True)
+        held = finals({**DEFAULT, "mark": new_id()})
+        winner = self._results.add_finals(problem, run, held)
+        print(*(trial.id for trial in held.trials), file=self._journal, flush=True)
+        return SimpleNamespace(winner=winner)
+
+    def rest(self):
+        pass
+
+
+def main(url, seed, journal):
+    random.seed(seed)
+    stop, own = threading.Event(), offer()
+    (spec,) = own.specs
+    tunable = SimpleNamespace(
+        name=spec.name, spec=spec, axes=spec.axes, build=own.builds[spec.name], check_shape=lambda shape: None
+    )
+    with Path(journal).open("a") as lines:
+        worker = Worker(Stuttering(url, stop), lambda results: ScriptedTuner(results, own, lines), stop)
+        worker.enrol({spec.name: tunable}, waits=True)
+        worker.run(until_idle=False, after_shape=lambda device: None)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

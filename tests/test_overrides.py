@@ -1,0 +1,116 @@
+"""Pins and withdrawals, on both databases."""
+
+import dataclasses
+
+import pytest
+
+from tests.processes import service, tiletune, tiletune_json
+from tests.records import BUILD, DEFAULT, H200, RUN, crown, enrolled, finals, problem, served, shape, submit, timed
+from tiletune.core.errors import BadInput, Denied, NotFound
+from tiletune.core.overrides import Withdrawal
+from tiletune.core.records import Status, Trial
+
+pytestmark = pytest.mark.usefixtures("either_database")
+
+A, B, C = {"BLOCK": 2}, {"BLOCK": 3}, {"BLOCK": 4}
+
+
+def test_a_pin_outlasts_finals_and_its_end_serves_their_winner(store):
+    crown(store, A)
+    store.add_trials(problem(rows=100), RUN, [timed(B, 9.0)])
+    store.pin(problem(), B)
+    assert (crown(store, C).config, [pin.time_us for pin in store.view().pins]) == (B, [9.0])
+    store.pin(problem(), DEFAULT)
+    assert [(pin.config, pin.default_time_us) for pin in store.view().pins] == [(DEFAULT, 3.0)]
+    store.pin(problem(), None)
+    assert (served(store), store.view().pins) == ([C], [])
+    with pytest.raises(NotFound):
+        store.pin(problem(), None)
+
+
+def test_only_a_checked_config_is_pinned_and_a_fault_ends_the_pin(store):
+    crown(store, A)
+    store.add_trials(problem(), RUN, [timed(B, 9.0)])
+    for elsewhere in (problem(rows=256), problem(build=dataclasses.replace(BUILD, source="edited"))):
+        with pytest.raises(BadInput, match="no trial has checked it"):
+            store.pin(elsewhere, B)
+    store.pin(problem(), B)
+    store.add_trials(problem(rows=100), RUN, [Trial(B, Status.WRONG)])
+    assert served(store) == [A]
+    with pytest.raises(BadInput, match="ended as wrong"):
+        store.pin(problem(), B)
+
+
+def test_a_pin_on_an_older_build_does_not_make_that_build_the_default(store):
+    crown(store, A)
+    crown(store, B, build=dataclasses.replace(BUILD, source="edited"))
+    store.pin(problem(), DEFAULT)
+    assert store.view().best("swiglu", shape(), H200).config == B
+
+
+@pytest.mark.parametrize("name", ["id", "card", "host"])
+def test_winners_follow_a_withdrawal_and_its_undoing(store, name):
+    bad = enrolled(store, host="bad node")
+    crown(store, A)
+    crown(store, B, bad)
+    crown(store, B, bad, width=64)
+    crown(store, C, width=2)
+    stored = len(store.list_trials(0, 100))
+
+    assert store.set_withdrawn(getattr(bad, name), True) == Withdrawal(runs=1, winners_changed=2)
+    assert sorted(config["BLOCK"] for config in served(store)) == [2, 4]
+    assert (B in store.hints(problem(rows=256)), len(store.history(problem()).finals)) == (False, 1)
+    assert [each.withdrawn for each in store.list_trials(0, 100)] == [False] * 2 + [True] * 4 + [False] * 2
+
+    assert store.set_withdrawn(getattr(bad, name), False) == Withdrawal(runs=1, winners_changed=2)
+    assert (sorted(config["BLOCK"] for config in served(store)), len(store.list_trials(0, 100))) == ([3, 3, 4], stored)
+
+
+def test_faults_follow_a_withdrawal_in_both_directions(store):
+    bad = enrolled(store)
+    crown(store, A)
+    store.add_trials(problem(), RUN, [Trial(B, Status.WRONG)])
+    store.add_trials(problem(), bad, [Trial(A, Status.WRONG), timed(B, 1.0)])
+    store.pin(problem(), B)
+    store.set_withdrawn(bad.id, True)
+    assert (served(store), [fault.config for fault in store.history(problem()).faults]) == ([A], [B])
+    store.set_withdrawn(bad.id, False)
+    assert (served(store), [fault.config for fault in store.history(problem()).faults]) == ([], [A])
+
+
+def test_a_withdrawn_worker_loses_its_lease_and_changes_nothing_more(store):
+    crown(store, A)
+    submit(store)
+    lease = store.claim((bad := enrolled(store)).id)
+    store.set_withdrawn(bad.id, True)
+    store.add_trials(problem(), bad, [Trial(A, Status.WRONG)], token=lease.token)
+    assert (store.add_finals(problem(), bad, finals(B)), served(store)) == (None, [A])
+    with pytest.raises(Denied):
+        store.claim(bad.id)
+    assert store.claim(enrolled(store).id).job == lease.job
+
+
+def test_the_commands_answer_alike_from_a_service_and_from_its_database(store, either_database, tmp_path):
+    crown(store, A)
+    crown(store, B, bad := enrolled(store, host="node-7"))
+    (tmp_path / "shapes.csv").write_text("Rows;Width\r\n4;64\r\n8;64\r\n")
+    axes = ["swiglu", "rows=100", "width=5760", "dtype=bf16"]
+    with service() as http:
+        remote, local = ["--url", http.url], ["--db", either_database]
+
+        def alike(*words):
+            answer = tiletune_json(*words, *remote)
+            assert tiletune_json(*words, *local) == answer
+            return answer
+
+        job = alike("jobs", "submit", "swiglu", "dtype=fp16,bf16", "--shapes", tmp_path / "shapes.csv", "--priority", 3)
+        assert (len(job["shapes"]), job["device"], job["priority"]) == (4, H200.name, 3)
+        assert alike("jobs", "cancel", job["id"])["state"] == "cancelled"
+        assert tiletune("jobs", *remote, "show", job["id"], "--wait").returncode == 1
+        assert "cancelled" in tiletune("jobs", *remote).stdout
+        assert [worker["run"]["card"] for worker in alike("workers")["items"]] == [bad.card]
+        assert alike("pin", *axes, "--config", "BLOCK=1")["config"] == DEFAULT
+        assert [pin["config"] for pin in alike("pin")["items"]] == [DEFAULT]
+        assert "BLOCK=3" in tiletune("pin", *axes, "--undo", *remote).stdout
+        assert tiletune_json("withdraw", "node-7", *remote) == {"runs": 1, "winners_changed": 1}
+        assert http.get("/v1/best", params={"kernel": "swiglu", "device": H200.name, **shape()}).json()["config"] == A

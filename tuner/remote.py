@@ -1,0 +1,90 @@
+"""`core.results.Dispatcher` over HTTP."""
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+from tiletune.client import service
+from tiletune.core import limits, wire
+from tiletune.core.errors import Unavailable
+from tiletune.core.folders import data_folder
+from tiletune.core.jobs import Lease, Offer
+from tiletune.core.records import Finals, Problem, Run, Trial, Winner
+from tiletune.core.results import History
+from tiletune.core.values import Config
+from tiletune.tuner.outbox import Outbox
+
+REQUEST_SECONDS = 10.0
+LAST_WORDS_SECONDS = 3.0
+
+
+class Remote:
+    """Results, and the end of a lease, go through the outbox. Once `stop` is set, delivery is awaited only briefly."""
+
+    def __init__(self, url: str, stop: threading.Event) -> None:
+        self._url, self._stop = url, stop
+        name = hashlib.sha256(url.rstrip("/").encode(errors="replace")).hexdigest()[:16]
+        self._outbox = Outbox(data_folder() / "outbox" / name, self._post)
+
+    def enrol(self, offer: Offer) -> None:
+        self._post("enrol", {"offer": offer})
+
+    def leave(self, worker: str) -> None:
+        self._await(self._outbox.put("leave", {"worker": worker}))
+
+    def claim(self, worker: str) -> Lease | None:
+        self._outbox.adopt_orphans()
+        lease: Lease | None = self._ask(Lease | None, "claim", worker=worker)
+        return lease
+
+    def renew(self, token: str) -> bool:
+        return self._post("renew", {"token": token}) is not False
+
+    def finish(self, token: str, error: str | None) -> None:
+        self._await(self._outbox.put("finish", {"token": token, "error": error}))
+
+    def history(self, problem: Problem) -> History:
+        history: History = self._ask(History, "history", problem=problem)
+        return history
+
+    def hints(self, problem: Problem) -> Sequence[Config]:
+        hints: list[Config] = self._ask(list[Config], "hints", problem=problem)
+        return hints
+
+    def add_trials(self, problem: Problem, run: Run, trials: Sequence[Trial], /, *, token: str) -> None:
+        """Returns once they are on this machine's disk."""
+        limits.check_trials(trials)
+        for trial in trials:
+            self._outbox.put("trials", {"token": token, "problem": problem, "run": run, "trials": [trial]})
+
+    def add_finals(
+        self, problem: Problem, run: Run, finals: Finals, outdated: Sequence[str] = (), *, token: str
+    ) -> Winner | None:
+        limits.check_finals(finals)
+        body = {"token": token, "problem": problem, "run": run, "finals": finals, "outdated": outdated}
+        winner: Winner | None = self._revive(Winner | None, self._await(self._outbox.put("finals", body)))
+        return winner
+
+    def close(self) -> None:
+        self._outbox.close()
+
+    def _post(self, route: str, body: dict[str, Any]) -> Any:
+        return service.call(self._url, "POST", f"/v1/work/{route}", body, REQUEST_SECONDS)
+
+    def _ask(self, kind: Any, route: str, **body: Any) -> Any:
+        return self._revive(kind, self._post(route, body))
+
+    def _revive(self, kind: Any, answer: Any) -> Any:
+        try:
+            return wire.revive(kind, answer)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise Unavailable(f"{self._url} did not answer as a tiletune service does; check the URL") from error
+
+    def _await(self, outcome: Future[Any]) -> Any:
+        while not self._stop.is_set() and not outcome.done():
+            wait([outcome], 0.2)
+        if not wait([outcome], LAST_WORDS_SECONDS).done:
+            raise Unavailable(f"the service at {self._url} does not answer")
+        return outcome.result()
