@@ -57,6 +57,10 @@ def report(output: Path, name: str, data: Any, *parts: str) -> None:
 
     cores = len(os.sched_getaffinity(0))
     machine = f"{torch.cuda.get_device_name()}, {cores} cores, torch {torch.__version__}, Triton {triton.__version__}"
+    write_report(output, name, machine, data, *parts)
+
+
+def write_report(output: Path, name: str, machine: str, data: Any, *parts: str) -> None:
     text = "\n\n".join([machine, *parts]) + "\n"
     output.mkdir(parents=True, exist_ok=True)
     (output / f"{name}.json").write_text(json.dumps({"machine": machine, "data": data}, indent=1))

@@ -99,7 +99,7 @@ def _join(ray: Any, address: str) -> None:
         # Ray would copy the actors' output to stdout, where the JSON goes.
         with contextlib.redirect_stdout(sys.stderr):
             ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise BadInput(f"cannot join the Ray cluster at {address}: {error}") from error
 
 

@@ -51,7 +51,7 @@ def serve(
     as_json: options.Json = False,
 ) -> None:
     """Run the service."""
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         _serve(listener, open_for_writing(db, lease_seconds), as_json)
 
 
@@ -63,7 +63,7 @@ def up(
     as_json: options.Json = False,
 ) -> None:
     """Run the service and a worker per GPU, and queue the starter suite."""
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         store = open_for_writing(db)
         if reason := missing_library():
             say(f"No worker is started: {reason}.")
@@ -71,7 +71,7 @@ def up(
             _serve(listener, store, as_json)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     from tiletune.api.access import tokens_from
 
     if not tokens_from(os.environ) and not is_loopback(host):

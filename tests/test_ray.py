@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Makes Ray use loopback, instead of the address that leads to the internet.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_health_check_period_ms": "500",
     "TRITON_INTERPRET": "1",
 }
@@ -36,12 +39,11 @@ def kill(processes):
 
 
 @contextlib.contextmanager
-def node(*arguments):
-    command = [sys.executable, Path(__file__).with_name("ray_node.py"), "start", "--block", "--disable-usage-stats"]
-    resources = ["--node-ip-address=127.0.0.1", "--num-gpus=1", "--num-cpus=0", f"--object-store-memory={80 * 2**20}"]
-    with subprocess.Popen([*command, *resources, *arguments], stdout=subprocess.DEVNULL) as process:
+def node(role, port):
+    command = [sys.executable, Path(__file__).with_name("ray_node.py"), role, str(port)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            eventually(lambda: any(each.name() == "raylet" for each in family(process)), 120)
+            assert process.stdout.readline() == "ready\n"
             yield process
         finally:
             kill(family(process))
@@ -69,16 +71,16 @@ def test_workers_follow_the_nodes_and_a_killed_nodes_shape_is_finished(store, mo
         monkeypatch.setenv("RAY_TMPDIR", stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         guarded = os.environ | {"TILETUNE_WORKER_TOKENS": "secret"}
         http = stack.enter_context(service("serve", "--lease-seconds", 8, env=guarded))
-        head = stack.enter_context(node("--head", f"--port={port}", "--include-dashboard=false"))
+        head = stack.enter_context(node("head", port))
         words = ["worker", "--ray", address, "--url", http.url, *TOYS]
         driver = stack.enter_context(started(*words, env=os.environ | {"TILETUNE_TOKEN": "secret"}))
         eventually(lambda: len(present()) == 1)
-        second = stack.enter_context(node(f"--address={address}"))
+        second = stack.enter_context(node("worker", port))
         eventually(lambda: len(present()) == 2)
         for process in (*family(head), *family(second), *family(driver)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                peers = [each.raddr.ip.removeprefix("::ffff:") for each in process.net_connections() if each.raddr]
-                assert all(map(is_loopback, peers)), process.cmdline()
+                ends = [end for each in process.net_connections() for end in (each.laddr, each.raddr) if end]
+                assert all(is_loopback(end.ip.removeprefix("::ffff:")) for end in ends), process.cmdline()
 
         job = store.queue.submit(JobRequest("leisurely", "interpreter", [{"n": 64}, {"n": 4096}], 6))
         eventually(lambda: store.queue.depth().running_shapes == 2)

@@ -19,7 +19,7 @@ PROGRAM = f"""
 import torch
 from tiletune.client import resolve
 from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
-a = torch.randn({SHAPE["rows"]}, {SHAPE["width"]}, dtype=torch.{SHAPE["dtype"]}, device="{"cuda" if HAS_GPU else "cpu"}")
+a = torch.randn({SHAPE["rows"]}, {SHAPE["width"]}, device="{"cuda" if HAS_GPU else "cpu"}").to(torch.{SHAPE["dtype"]})
 precision = PrecisionConfig(7.0)
 torch.testing.assert_close(swiglu(a, 1.702, precision), swiglu_torch(a.float(), 1.702, precision).to(a.dtype))
 print(resolve("swiglu", **{SHAPE}).match)
