@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
+from starlette.types import ASGIApp
 
 from tiletune.api import jobs, listings, lookups, monitoring, overrides, status_page, work
 from tiletune.api.access import Access, Role
@@ -34,7 +35,7 @@ class Refusal(BaseModel):
     detail: str
 
 
-def create_app(store: Store, tokens: Mapping[str, Role]) -> FastAPI:
+def create_app(store: Store, tokens: Mapping[str, Role]) -> ASGIApp:
     state = State(store)
 
     @contextlib.asynccontextmanager
@@ -50,8 +51,6 @@ def create_app(store: Store, tokens: Mapping[str, Role]) -> FastAPI:
     }
     app = FastAPI(title="tiletune", version="1", redoc_url=None, lifespan=lifespan, responses=refusals)
     app.state.tiletune = state
-    app.add_middleware(lookups.PlainLookups, service=state)
-    app.add_middleware(Access, tokens=tokens)  # The last one added runs first.
     for kind in (TiletuneError, RequestValidationError, RecursionError):
         app.add_exception_handler(kind, _refuse)
     for module in (lookups, listings, jobs, overrides, work, monitoring, status_page):
@@ -60,7 +59,7 @@ def create_app(store: Store, tokens: Mapping[str, Role]) -> FastAPI:
         schema = app.openapi()
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"token": []}]
-    return app
+    return Access(lookups.PlainLookups(app, state), tokens)
 
 
 def _refuse(request: Request, error: Exception) -> JSONResponse:

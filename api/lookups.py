@@ -7,10 +7,11 @@ from fastapi import APIRouter, Body, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
+from pydantic_core import to_json
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tiletune.api.state import Service, State
-from tiletune.core import limits, wire
+from tiletune.core import limits
 from tiletune.core.errors import BadInput
 from tiletune.core.jobs import Miss
 from tiletune.core.lookup import Answer, Match
@@ -54,7 +55,7 @@ class PlainLookups:
                 pass
             else:
                 self._service.lookups[answer.match] += 1
-                body = wire.dumps(vars(answer))
+                body = to_json(answer)
                 headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 return await send({"type": "http.response.body", "body": body})

@@ -1,5 +1,6 @@
 """An axis of a kernel's shape: which values it takes, and how they fall into buckets."""
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from tiletune.core.errors import BadInput
 from tiletune.core.values import LONGEST_TEXT, Scalar, spell
 
 LARGEST_SIZE = 2**40
+_MOST_REMEMBERED = 1024
 
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -50,9 +52,13 @@ class Axis:
 
     def parse(self, raw: object) -> Any:
         """The canonical value of `raw`, which may be typed text, JSON or a torch dtype."""
+        if type(raw) is str and raw in self._parsed:
+            return self._parsed[raw]
         value = self._convert(raw)
         if value is None or not self._accepts(value):
             raise BadInput(f"axis {self.name!r} must be {self.expectation()}, not {str(raw)[:60]!r}")
+        if type(raw) is str and len(raw) <= LONGEST_TEXT and len(self._parsed) < _MOST_REMEMBERED:
+            self._parsed[raw] = value
         return value
 
     def bucket(self, value: Any) -> Any:
@@ -75,6 +81,10 @@ class Axis:
             return f"a number above 0 and at most {self.maximum:g}"
         text = f"1 to {LONGEST_TEXT} printable characters"
         return {"bool": "true or false", "text": text, "dtype": "a dtype"}[self.kind]
+
+    @functools.cached_property
+    def _parsed(self) -> dict[str, Any]:
+        return {}
 
     def _convert(self, raw: object) -> Scalar:
         if raw is None or isinstance(raw, (list, dict)):

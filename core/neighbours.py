@@ -1,10 +1,10 @@
 """Points of positive numbers, searched by log distance without a scan."""
 
 import itertools
-import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
+from math import log2
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -19,8 +19,9 @@ class Tree(Generic[Item]):
     __slots__ = ("branches", "keys")
 
     def __init__(self) -> None:
-        self.keys: list[float] = []
-        self.branches: list[Any] = []
+        # Most nodes have one branch, for which a tuple takes half the room of a list.
+        self.keys: tuple[float, ...] = ()
+        self.branches: tuple[Any, ...] = ()
 
     def items_at(self, point: Sequence[float]) -> list[Item]:
         """The list itself, made if it is missing."""
@@ -28,46 +29,61 @@ class Tree(Generic[Item]):
         for depth, key in enumerate(point, 1):
             index = bisect_left(node.keys, key)
             if index == len(node.keys) or node.keys[index] != key:
-                node.keys.insert(index, key)
-                node.branches.insert(index, [] if depth == len(point) else Tree())
+                branch: object = [] if depth == len(point) else Tree()
+                node.keys = (*node.keys[:index], key, *node.keys[index:])
+                node.branches = (*node.branches[:index], branch, *node.branches[index:])
+            node = node.branches[index]
+        items: list[Item] = node
+        return items
+
+    def find(self, point: Sequence[float]) -> Sequence[Item]:
+        node: Any = self
+        for key in point:
+            index = bisect_left(node.keys, key)
+            if index == len(node.keys) or node.keys[index] != key:
+                return ()
             node = node.branches[index]
         items: list[Item] = node
         return items
 
 
 def nearest_first(
-    trees: Iterable[Tree[Item]], point: Sequence[float], farthest_ratio: float
+    trees: Sequence[Tree[Item]], point: Sequence[float], farthest_ratio: float
 ) -> Iterator[tuple[float, list[Item]]]:
     """Yields the squared log2 distance and the items at it, for those within the ratio on each coordinate."""
+    # Most searches end here.
+    if found := [item for tree in trees for item in tree.find(point)]:
+        yield 0.0, found
+    # An entry is a branch to visit, and the direction in which its farther siblings lie.
     frontier: list[tuple[float, int, float, int, Tree[Item], int, int]] = []
-    order = itertools.count()
-
-    def reach(above: float, depth: int, tree: Tree[Item], index: int, step: int) -> None:
-        if 0 <= index < len(tree.keys):
-            key, wanted = tree.keys[index], point[depth]
-            ratio = key / wanted if key > wanted else wanted / key
-            if ratio <= farthest_ratio:
-                heappush(frontier, (above + math.log2(ratio) ** 2, next(order), above, depth, tree, index, step))
+    order, last_level = itertools.count(), len(point) - 1
 
     def enter(above: float, depth: int, tree: Tree[Item]) -> None:
         index = bisect_left(tree.keys, point[depth])
-        reach(above, depth, tree, index, 1)
-        reach(above, depth, tree, index - 1, -1)
+        if index < len(tree.keys):
+            reach(above, depth, tree, index, 1)
+        if index:
+            reach(above, depth, tree, index - 1, -1)
+
+    def reach(above: float, depth: int, tree: Tree[Item], index: int, step: int) -> None:
+        ratio = tree.keys[index] / point[depth] if step > 0 else point[depth] / tree.keys[index]
+        if ratio <= farthest_ratio:
+            heappush(frontier, (above + log2(ratio) ** 2, next(order), above, depth, tree, index, step))
 
     for root in trees:
         enter(0.0, 0, root)
-    found: list[Item] = []
-    gap = 0.0
+    found, gap = [], 0.0
     while frontier:
         if found and frontier[0][0] > gap * _SAME_DISTANCE:
             yield gap, found
             found = []
         squares, _, above, depth, tree, index, step = heappop(frontier)
-        reach(above, depth, tree, index + step, step)
-        if depth + 1 < len(point):
+        if 0 <= index + step < len(tree.keys):
+            reach(above, depth, tree, index + step, step)
+        if depth < last_level:
             enter(squares, depth + 1, tree.branches[index])
-        elif items := tree.branches[index]:
+        elif squares:
             gap = gap if found else squares
-            found += items
+            found += tree.branches[index]
     if found:
         yield gap, found

@@ -30,7 +30,7 @@ class Build:
         return tuple(int(part) for part in re.findall(r"[0-9]+", self.triton.split("+")[0])[:3])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Problem:
     """What one search is about."""
 
@@ -102,7 +102,7 @@ class Finals:
     id: str = field(default_factory=new_id)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Fault:
     """A config that was wrong or crashed on a problem, and has not passed it since."""
 
@@ -112,7 +112,7 @@ class Fault:
     check: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Winner:
     problem: Problem
     config: Config

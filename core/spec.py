@@ -1,5 +1,6 @@
 """The plain-data half of a kernel's declaration: all that the service knows of a kernel."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -23,6 +24,10 @@ class KernelSpec:
             if name in LOOKUP_PARAMETERS or names.count(name) > 1:
                 raise BadInput(f"kernel {self.name!r} cannot have an axis {name!r}: the name is taken; rename it")
 
+    @functools.cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(axis.name for axis in self.axes)
+
     def axis(self, name: str) -> Axis:
         for axis in self.axes:
             if axis.name == name:
@@ -32,8 +37,8 @@ class KernelSpec:
 
     def shape(self, values: Mapping[str, object]) -> Shape:
         """Checks `values` and fills in defaults; the axes come in their declared order."""
-        for name in values:
-            self.axis(name)
+        if not values.keys() <= self._names:
+            self.axis(next(name for name in values if name not in self._names))
         shape: Shape = {}
         for axis in self.axes:
             if axis.name in values:

@@ -60,7 +60,7 @@ class View:
             for record in records:
                 self.catalog.add(record)
             if records:
-                self._slots[slot] = records
+                self._slots[slot] = tuple(records)
 
     def describe(self, name: str, arch: str | None = None, shared_memory: int | None = None) -> Device:
         """What the caller says of a device, completed by what is known of that name."""

@@ -91,7 +91,7 @@ def test_winners_outlive_a_new_axis_with_a_default():
     grown = dataclasses.replace(spec, axes=(*spec.axes, Axis("fused", "bool", default=False)))
     catalog = Catalog([grown], [winner({"id": 1})])
     assert next(catalog.candidates("swiglu", grown.shape(shape()), H200)).match == "exact"
-    assert catalog.candidates("swiglu", grown.shape({**shape(), "fused": True}), H200)[0].match == "default"
+    assert next(catalog.candidates("swiglu", grown.shape({**shape(), "fused": True}), H200)).match == "default"
 
 
 sizes = st.integers(1, 40)
