@@ -1,13 +1,13 @@
 """Requests generated from the service's own description."""
 
 import copy
+import importlib.util
 import json
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
+from tests.conftest import require
 from tests.processes import service
 from tests.records import H200, RUN, crown, finals, offer, problem, shape, submit, timed
 from tiletune.core import wire
@@ -18,7 +18,7 @@ ODD_VALUES = [None, "", "\0", "\ud800", "x" * 3000, -1, 0.5, 2**64, 1e308, float
 
 
 def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(either_database, store, tmp_path):
-    pytest.importorskip("schemathesis")
+    require(importlib.util.find_spec("schemathesis"), "schemathesis")
     crown(store, {"BLOCK": 2})
     submit(store)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
