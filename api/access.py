@@ -62,9 +62,14 @@ class Access:
             role = self._roles.get(_hash(headers.get(b"authorization", b"")))
             if role is None:
                 message = "this service needs a token: set TILETUNE_TOKEN, or send `Authorization: Bearer TOKEN`"
+                if b"authorization" in headers:
+                    message = "this service does not know the token that was sent; check TILETUNE_TOKEN"
                 return JSONResponse({"detail": message}, 401, {"WWW-Authenticate": "Bearer"})
             if role < (needed := role_needed(scope["method"], scope["path"])):
-                message = f"this needs the {needed.name.lower()} role, and the token has the {role.name.lower()} role"
+                asked = f"{scope['method']} {scope['path']!a:.100}"
+                message = (
+                    f"{asked} needs the {needed.name.lower()} role, and the token has the {role.name.lower()} role"
+                )
                 return JSONResponse({"detail": message}, 403)
         elif not _is_local(headers):
             message = "without a token this service answers only its own machine; start it with TILETUNE_TOKEN set"

@@ -12,7 +12,7 @@ from tiletune.cli.output import microseconds, print_json, say
 from tiletune.client import service
 from tiletune.client.probe import missing_library, probe
 from tiletune.core.device import INTERPRETER, Device
-from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.errors import BadInput
 from tiletune.core.spec import LOOKUP_PARAMETERS
 from tiletune.core.values import describe
 
@@ -72,5 +72,5 @@ def _ask_service(url: str, kernel: str, values: dict[str, str], device: Device) 
         answer = dict(json.loads(content))
         answer["match"]
     except (ValueError, TypeError, KeyError) as error:
-        raise TiletuneError(f"{url} did not answer as a tiletune service does; check the URL") from error
+        raise service.not_our_service(url) from error
     return answer

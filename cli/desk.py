@@ -4,8 +4,8 @@ import atexit
 import json
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tiletune.cli import options
-from tiletune.client import service
+from tiletune.cli import machine, options
+from tiletune.client import disk_cache, service
 from tiletune.core import snapshot, wire
 from tiletune.core.errors import unknown_kernel
 from tiletune.core.jobs import JobRequest, JobState
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 REQUEST_SECONDS = 60
 _PAGE = 1000
+_KNOWN_ANSWERS = ({"items", "next"}, {"state", "waiting"}, {"match", "config"}, {"winners_changed"})
 
 Document = dict[str, Any]
 
@@ -95,7 +96,10 @@ class ServiceDesk:
         return self._call("PUT", "/v1/withdrawals", {"worker": worker, "withdrawn": withdrawn})
 
     def _call(self, method: str, route: str, body: object = None, **parameters: object) -> Document:
-        return dict(service.call(self._url, method, route, body, REQUEST_SECONDS, **parameters))
+        answer = service.call(self._url, method, route, body, REQUEST_SECONDS, **parameters)
+        if not (isinstance(answer, dict) and any(keys <= answer.keys() for keys in _KNOWN_ANSWERS)):
+            raise service.not_our_service(self._url)
+        return answer
 
     def _all(self, route: str) -> list[Document]:
         items, cursor = [], 0
@@ -140,11 +144,21 @@ class DatabaseDesk:
     def pin(self, pin: Pin) -> Document:
         with self._store.current_view() as view:
             self._store.pin(problem := pin.problem(view), pin.config)
+        self._update_cache()
         with self._store.current_view() as view:
             return _document(view.answer_for(problem))
 
     def set_withdrawn(self, worker: str, withdrawn: bool) -> Document:
-        return _document(self._store.set_withdrawn(worker, withdrawn))
+        outcome = self._store.set_withdrawn(worker, withdrawn)
+        self._update_cache()
+        return _document(outcome)
+
+    def _update_cache(self) -> None:
+        """Programs on this machine may be reading the winners from it."""
+        with self._store.current_view() as view:
+            cached = [device for device in view.devices if disk_cache.holds(device, self._store.database.url)]
+        for device in cached:
+            machine.share_winners(self._store, device)
 
 
 def _document(record: object) -> Document:

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tiletune.cli.output import say
@@ -64,3 +64,15 @@ def share_winners(store: "Store", device: Device) -> None:
     """Lets programs on this machine use the winners without a service."""
     with store.current_view() as view:
         disk_cache.write(device, store.database.url, snapshot.encode(view.snapshot(device)))
+
+
+def winners_sharer(store: "Store") -> Callable[[Device], None]:
+    """`share_winners`, skipped while nothing has changed."""
+    shared_at: dict[Device, int] = {}
+
+    def share(device: Device) -> None:
+        if shared_at.get(device) != (revision := store.revision()):
+            share_winners(store, device)
+            shared_at[device] = revision
+
+    return share

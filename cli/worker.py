@@ -1,12 +1,11 @@
 """`tiletune worker`."""
 
 import contextlib
-import functools
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,6 +24,8 @@ from tiletune.tuner.shapes import suite_shapes
 
 if TYPE_CHECKING:
     from tiletune.tuner.worker import Worker
+
+EXIT_SECONDS = 5.0
 
 
 def worker(
@@ -58,12 +59,16 @@ def worker(
 
     stop = threading.Event()
     with contextlib.ExitStack() as stack:
-        dispatcher, desk, after_shape = _connect(url, db, stop, stack)
+        dispatcher, desk, share = _connect(url, db, stop, stack)
         pool = stack.enter_context(contextlib.closing(CompilePool(modules, trial_seconds, compilers)))
 
         def worker_for(gpu: int) -> Worker:
-            made = Worker(dispatcher, lambda results: Tuner(results, pool, modules, gpu, trial_seconds), stop)
+            made = Worker(
+                dispatcher, lambda results: Tuner(results, pool, modules, gpu, trial_seconds), stop, trial_seconds
+            )
             stack.callback(made.tuner.close)
+            stack.callback(made.leave)
+            stack.callback(stop.set)
             return made
 
         workers = [worker_for(0)]
@@ -80,7 +85,7 @@ def worker(
             signal.signal(number, lambda *_: stop.set())
         if as_json:
             print_json({"devices": [device.name for device in devices], "kernels": list(tunables)})
-        return _work(workers, stop, until_idle, after_shape)
+        return _work(workers, stop, until_idle, share)
 
 
 def _connect(
@@ -88,7 +93,7 @@ def _connect(
 ) -> tuple[Dispatcher, Desk, Callable[[Device], None]]:
     if url is None:
         store = machine.open_for_writing(db)
-        return store, DatabaseDesk(store), functools.partial(machine.share_winners, store)
+        return store, DatabaseDesk(store), machine.winners_sharer(store)
     from tiletune.tuner.remote import Remote
 
     return stack.enter_context(contextlib.closing(Remote(url, stop))), ServiceDesk(url), lambda device: None
@@ -104,17 +109,28 @@ def _queue(desk: Desk, device: Device, tunables: Iterable[Tunable], suite: str) 
 
 
 def _work(
-    workers: Sequence["Worker"], stop: threading.Event, until_idle: bool, after_shape: Callable[[Device], None]
+    workers: Sequence["Worker"], stop: threading.Event, until_idle: bool, share: Callable[[Device], None]
 ) -> None:
     """A thread per GPU. On a signal, each hands its shape back."""
-    with ThreadPoolExecutor(len(workers), "tiletune-worker") as threads:
+
+    def run(each: "Worker", outcome: Future[None]) -> None:
         try:
-            busy = {threads.submit(each.run, until_idle, after_shape) for each in workers}
-            while busy and not stop.is_set():
-                ended, busy = wait(busy, 0.2, FIRST_EXCEPTION)
-                for outcome in ended:
-                    outcome.result()
-        finally:
-            stop.set()
-            for each in workers:
-                each.tuner.close()
+            each.run(until_idle, share)
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    busy = {Future[None]() for _ in workers}
+    for arguments in zip(workers, busy, strict=True):
+        # A daemon, so that a declaration that hangs cannot keep the process from ending.
+        threading.Thread(target=run, args=arguments, name="tiletune-worker", daemon=True).start()
+    try:
+        while busy and not stop.is_set():
+            ended, busy = wait(busy, 0.2, FIRST_EXCEPTION)
+            for outcome in ended:
+                outcome.result()
+    finally:
+        stop.set()
+        for each in workers:
+            each.tuner.close()
+        wait(busy, EXIT_SECONDS)

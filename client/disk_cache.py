@@ -25,17 +25,21 @@ def write(device: Device, origin: str, content: bytes) -> None:
         warnings.warn(f"tiletune cannot write its cache ({error}); set TILETUNE_CACHE to another folder", stacklevel=2)
 
 
+def holds(device: Device, origin: str) -> bool:
+    return os.access(_path(device, origin), os.F_OK)
+
+
 def read(device: Device, without: str | None = None) -> list[snapshot.Snapshot]:
-    """The snapshots of every origin but `without`."""
+    """The snapshots of every origin but `without`. Of several from one database, only the newest."""
     folder = _path(device, "").parent
-    snapshots = []
+    dated = []
     for path in sorted(folder.glob("*.json")) if os.access(folder, os.R_OK) else ():
         if without is None or path != _path(device, without):
             try:
-                snapshots.append(snapshot.decode(path.read_bytes()))
+                dated.append((path.stat().st_mtime_ns, path, snapshot.decode(path.read_bytes())))
             except (OSError, BadInput) as error:
                 warnings.warn(f"tiletune ignores the damaged cache file {path}: {error}", stacklevel=2)
-    return snapshots
+    return list({content.store or path: content for _, path, content in sorted(dated)}.values())
 
 
 def _path(device: Device, origin: str) -> Path:

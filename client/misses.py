@@ -4,6 +4,7 @@ import atexit
 import itertools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Hashable
 
@@ -29,6 +30,9 @@ class _Reporter:
         self._thread: threading.Thread | None = None
         self._is_failing = False
         self.reported: set[Hashable] = set()
+        # A child of multiprocessing ends without running atexit's functions.
+        if utilities := sys.modules.get("multiprocessing.util"):
+            utilities.Finalize(None, self.flush, exitpriority=0)
 
     def add(self, key: Hashable, miss: Miss) -> None:
         with self._lock:
@@ -48,7 +52,7 @@ class _Reporter:
 
     def flush(self) -> None:
         """A service that has been failing is not waited for."""
-        if (thread := self._thread) is not None and not self._is_failing:
+        if (thread := self._thread) is not None and not self._is_failing and not self._hurry.is_set():
             self._hurry.set()
             thread.join(EXIT_SECONDS)
 

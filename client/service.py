@@ -1,5 +1,6 @@
 """Requests to the service, with the standard library alone."""
 
+import contextlib
 import functools
 import json
 import os
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from urllib.request import OpenerDirector
 
 _REFUSALS = {401: Denied, 403: Denied, 404: NotFound, 429: QueueFull}
+_NO_SUCH_ROUTE = ("Not Found", "Method Not Allowed")
 
 
 def get(url: str, route: str, parameters: Mapping[str, object], timeout: float) -> bytes:
@@ -28,7 +30,11 @@ def call(url: str, method: str, route: str, body: object, timeout: float, /, **p
     try:
         return json.loads(content)
     except ValueError as error:
-        raise Unavailable(f"{url} did not answer as a tiletune service does; check the URL") from error
+        raise not_our_service(url) from error
+
+
+def not_our_service(url: str) -> Unavailable:
+    return Unavailable(f"{url} did not answer as a tiletune service does; check the URL")
 
 
 def _request(
@@ -78,7 +84,15 @@ def _opener(direct: bool) -> "OpenerDirector":
 
 
 def _refusal(url: str, status: int, body: bytes) -> TiletuneError:
-    try:
-        return (Unavailable if status >= 500 else _REFUSALS.get(status, BadInput))(str(json.loads(body)["detail"]))
-    except (ValueError, KeyError, TypeError):
-        return Unavailable(f"the service at {url} answered with HTTP {status}; check the URL")
+    message = f"the service at {url} answered with HTTP {status}; check the URL"
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        if (detail := json.loads(body)["detail"]) not in _NO_SUCH_ROUTE:
+            return (Unavailable if status >= 500 else _REFUSALS.get(status, BadInput))(str(detail))
+    # The answer is a proxy's, or another program's.
+    return (
+        BadInput(message)
+        if status in (400, 413, 422)
+        else Denied(message)
+        if status in (401, 403)
+        else Unavailable(message)
+    )

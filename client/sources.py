@@ -39,6 +39,8 @@ def load(device: Device, url: str | None) -> Loaded:
         return _merge(device, [[_read_pinned(pinned)]])
     served = _fetch(url, device) if url else None
     cached = disk_cache.read(device, without=url if served else None)
+    if served and served.store:
+        cached = [each for each in cached if each.store != served.store]
     return _merge(device, [[served] if served else [], cached, [snapshot.shipped()]])
 
 

@@ -45,6 +45,9 @@ class Axis:
     multiple_of: int = 1
 
     def __post_init__(self) -> None:
+        # Declarations often give lists, which would make the axis unhashable, and unequal to its stored form.
+        object.__setattr__(self, "choices", tuple(self.choices))
+        object.__setattr__(self, "edges", tuple(self.edges))
         if self.ranged and self.kind not in ("int", "float"):
             raise BadInput(f"axis {self.name!r} is ranged, so its kind must be int or float")
         if self.bucketed and not self.ranged:

@@ -104,6 +104,4 @@ class Lease:
     job: int
     kernel: str
     shape: Shape
-    defaulted: list[str]
-    """The axes that are at their defaults, which a worker with an older declaration need not know."""
     budget: int | None

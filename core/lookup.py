@@ -169,11 +169,12 @@ def _place(spec: KernelSpec, shape: Shape) -> _Place:
 
 
 def _preference(winner: Winner, device: Device, build: Build) -> tuple[float, ...]:
-    """Orders equally near winners: the same code, the same Triton, a card of like size, the latest."""
+    """Orders equally near winners: the same code, the same Triton, a pin, a card of like size, the latest."""
     tuned = winner.problem
     return (
         tuned.build.source != build.source,
         tuned.build.triton != build.triton,
+        not winner.pinned,
         abs((tuned.device.multiprocessors or 0) - device.multiprocessors) if device.multiprocessors else 0,
         -winner.tuned_at.timestamp(),
     )

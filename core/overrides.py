@@ -1,9 +1,10 @@
 """What an operator can overrule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tiletune.core import limits
 from tiletune.core.errors import BadInput, NotFound
+from tiletune.core.lookup import Match
 from tiletune.core.records import Problem
 from tiletune.core.values import Config, Shape
 from tiletune.core.view import View
@@ -28,7 +29,10 @@ class Pin:
             if device.arch is not None:
                 raise BadInput(f"several GPU models are named {self.device!r}, so the name cannot say which to pin")
             raise NotFound(f"nothing was tuned on {self.device!r}; GET /v1/devices lists the devices")
-        return Problem(self.kernel, shape, device, view.catalog.build(self.kernel, device, self.triton, self.source))
+        asked = Problem(self.kernel, shape, device, view.catalog.build(self.kernel, device, self.triton, self.source))
+        # The bucket's results may be stored without an axis that the kernel has gained since.
+        served = view.answer_for(asked)
+        return replace(asked, shape=served.shape) if served.match is Match.EXACT and served.shape else asked
 
 
 @dataclass(frozen=True)

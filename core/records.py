@@ -60,11 +60,6 @@ class Status(StrEnum):
     CRASH = "crash"
     TIMEOUT = "timeout"
 
-    @property
-    def is_fault(self) -> bool:
-        """Whether serving such a config could harm a program. One that Triton refuses is merely skipped."""
-        return self in (Status.WRONG, Status.CRASH)
-
 
 @dataclass(frozen=True)
 class Trial:
@@ -86,6 +81,8 @@ class Trial:
     check: str = ""
     """A hash of the inputs, reference and tolerance that judged it."""
     id: str = field(default_factory=new_id)
+    overrules: bool = False
+    """It was measured again on purpose, so a pass lifts an earlier `wrong` under the same check."""
 
     @property
     def time_us(self) -> float | None:

@@ -28,6 +28,8 @@ class Snapshot:
     device: Device | None = None
     """The device that the winners were chosen for, with all that is known of it."""
     faults: Sequence[Fault] = ()
+    store: str | None = None
+    """Identifies the database, by whatever URL it was reached."""
 
 
 def encode(snapshot: Snapshot) -> bytes:
@@ -38,7 +40,8 @@ def encode(snapshot: Snapshot) -> bytes:
 def pieces(snapshot: Snapshot) -> Iterator[bytes]:
     """Encodes a record at a time: one long call to the JSON encoder would stall every other thread."""
     kernels = sorted(snapshot.kernels, key=lambda spec: spec.name)
-    yield wire.dumps({"format": FORMAT, "device": snapshot.device, "kernels": kernels}).removesuffix(b"}")
+    head = {"format": FORMAT, "store": snapshot.store, "device": snapshot.device, "kernels": kernels}
+    yield wire.dumps(head).removesuffix(b"}")
     for name, records in ((b"winners", snapshot.winners), (b"faults", snapshot.faults)):
         yield b',"%s":[' % name
         lines = sorted(map(_line, records))
@@ -59,6 +62,7 @@ def decode(content: bytes) -> Snapshot:
                 winners=[_winner_from_json(winner) for winner in document["winners"]],
                 device=_known_fields(Device, document["device"]) if document.get("device") else None,
                 faults=[_fault_from_json(fault) for fault in document.get("faults", ())],
+                store=_typed(document["store"], str) if document.get("store") else None,
             )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BadInput(f"not a tiletune snapshot ({type(error).__name__}: {error})") from error

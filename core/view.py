@@ -17,6 +17,7 @@ _MOST_REMEMBERED = 4096
 class Changes:
     """What a store holds at `revision`. A slot is a kernel, device, build and bucket."""
 
+    store_id: str
     revision: int
     specs: Sequence[KernelSpec]
     devices: Sequence[Device]
@@ -29,7 +30,7 @@ class View:
     """One thread at a time may use it."""
 
     def __init__(self, everything: Changes) -> None:
-        self.catalog = Catalog((), ())
+        self.catalog, self._store_id = Catalog((), ()), everything.store_id
         self.devices: Sequence[Device] = ()
         self._slots: dict[str, Sequence[Winner | Fault]] = {}
         self._described: dict[tuple[str, str | None, int | None], Device] = {}
@@ -45,8 +46,8 @@ class View:
 
     def can_apply(self, changes: Changes) -> bool:
         """A kernel whose axes changed needs a new index."""
-        known = self.catalog.specs
-        return not changes.complete and all(known.get(spec.name, spec).axes == spec.axes for spec in changes.specs)
+        known, follows = self.catalog.specs, not changes.complete and changes.store_id == self._store_id
+        return follows and all(known.get(spec.name, spec).axes == spec.axes for spec in changes.specs)
 
     def apply(self, changes: Changes) -> None:
         if changes.devices != self.devices:
@@ -100,4 +101,4 @@ class View:
                         winners.append(record)
                     elif tuned_on.name in own:
                         faults.append(record)
-        return Snapshot(self.specs, winners, device, faults)
+        return Snapshot(self.specs, winners, device, faults, self._store_id)

@@ -31,10 +31,10 @@ def revision(session: Session) -> int:
 
 
 def since(session: Session, seen: int | None) -> Changes:
-    current = revision(session)
+    current, store_id = session.execute(select(RevisionRow.value, RevisionRow.store_id)).one()
     devices = {row.id: rows.to_device(row) for row in session.scalars(select(DeviceRow).order_by(DeviceRow.id))}
     slots: dict[str, list[Winner | Fault]] = defaultdict(list)
-    winners, faults = _WINNERS.where(WinnerRow.retired_at.is_(None)), _FAULTS
+    winners, faults = _WINNERS.where(WinnerRow.retired_at.is_(None)), _FAULTS.where(~FaultRow.excused)
     # A lower revision means a database that was restored from a backup.
     complete = seen is None or current < seen
     if not complete:
@@ -56,7 +56,7 @@ def since(session: Session, seen: int | None) -> Changes:
         slots[row[0]].append(Winner(problem(row), values(config), *facts, pinned=finals_id is None))
     for row in stream(faults):
         slots[row[0]].append(Fault(problem(row), values(row.config), Status(row.status), sys.intern(row.check_hash)))
-    return Changes(current, list(specs.known(session).values()), list(devices.values()), slots, complete)
+    return Changes(store_id, current, list(specs.known(session).values()), list(devices.values()), slots, complete)
 
 
 def _values(text: str) -> dict[str, Any]:

@@ -16,29 +16,58 @@ class Finding(NamedTuple):
 
     config: str
     status: str
-    check: str
+    check_hash: str
     late: bool
+    overrules: bool
+
+    @property
+    def is_fault(self) -> bool:
+        """A worker that lost its lease may have a sick GPU, so its crashes prove nothing."""
+        return self.status == Status.WRONG or (self.status == Status.CRASH and not self.late)
+
+
+def verdict(known: tuple[str, str] | None, finding: Finding) -> tuple[str, str] | None:
+    """The status and check of a config's fault after one more trial."""
+    # A config that is wrong only now and then passes most of its trials.
+    if known == (Status.WRONG, finding.check_hash) and not finding.overrules:
+        return known
+    if finding.is_fault:
+        return finding.status, finding.check_hash
+    return None if finding.status == Status.OK and not finding.late else known
 
 
 def note(session: Session, problem: ProblemRow, findings: Iterable[Finding]) -> set[str]:
-    """Returns the configs that were at fault. Of a late trial only a wrong result counts: its worker may be sick."""
+    """Returns the configs that were at fault."""
     known = {row.config: row for row in session.scalars(select(FaultRow).filter_by(problem_id=problem.id))}
-    before = {config: (row.status, row.check_hash) for config, row in known.items()}
-    after, faulted = dict(before), set()
-    for config, status, check, late in findings:
-        if status == Status.WRONG or (status == Status.CRASH and not late):
-            after[config] = status, check
-            faulted.add(config)
-        elif status == Status.OK and not late:
-            after.pop(config, None)
-    if after != before:
-        for config in known.keys() - after.keys():
-            session.delete(known[config])
-        for config, (status, check) in after.items() - before.items():
-            session.merge(FaultRow(problem_id=problem.id, config=config, status=status, check_hash=check))
+    verdicts: dict[str, tuple[str, str] | None] = {key: (row.status, row.check_hash) for key, row in known.items()}
+    faulted = set()
+    for finding in findings:
+        verdicts[finding.config] = verdict(verdicts.get(finding.config), finding)
+        if finding.is_fault:
+            faulted.add(finding.config)
+    changed = False
+    for config, outcome in verdicts.items():
+        changed |= record(session, problem.id, config, known.get(config), outcome, anew=config in faulted)
+    if changed:
         rows.raise_revision(session, problem.slot)
     return faulted
 
 
+def record(
+    session: Session, problem_id: int, config: str, row: FaultRow | None, outcome: tuple[str, str] | None, anew: bool
+) -> bool:
+    """Returns whether anything changed. A fault that is found `anew` is no longer excused."""
+    if outcome is None:
+        if row is not None:
+            session.delete(row)
+        return row is not None
+    if row is None:
+        session.add(row := FaultRow(problem_id=problem_id, config=config))
+    elif (row.status, row.check_hash) == outcome and not (anew and row.excused_by):
+        return False
+    (row.status, row.check_hash), row.excused, row.excused_by = outcome, False, None
+    return True
+
+
 def standing(session: Session, slot: str) -> Sequence[FaultRow]:
-    return session.scalars(select(FaultRow).join(ProblemRow).filter_by(slot=slot)).all()
+    return session.scalars(select(FaultRow).where(~FaultRow.excused).join(ProblemRow).filter_by(slot=slot)).all()

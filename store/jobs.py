@@ -35,10 +35,12 @@ def submit(session: Session, request: JobRequest, from_miss: bool = False) -> Jo
         raise unknown_kernel(request.kernel, known)
     shapes = {canonical(shape): shape for shape in map(known[request.kernel].shape, request.shapes)}
     build = (request.build.triton, request.build.source) if request.build else ()
-    identity = digest(
-        request.kernel, device_key(request.device), [shapes[k] for k in sorted(shapes)], request.budget, *build
-    )
-    row = session.scalar(select(JobRow).where(JobRow.request == identity, JobRow.state.in_(OPEN)))
+    # Schema 0001 hashed the shapes in the order given.
+    identities = [
+        digest(request.kernel, device_key(request.device), [shapes[key] for key in order], request.budget, *build)
+        for order in (sorted(shapes), shapes)
+    ]
+    row = session.scalar(select(JobRow).where(JobRow.request.in_(identities), JobRow.state.in_(OPEN)))
     if row is not None:
         if not from_miss:
             row.priority, row.from_miss = max(row.priority, request.priority), False
@@ -46,7 +48,7 @@ def submit(session: Session, request: JobRequest, from_miss: bool = False) -> Jo
     if not from_miss:
         _check_room(session, len(shapes))
     row = JobRow(
-        request=identity,
+        request=identities[0],
         kernel=request.kernel,
         device=request.device.strip(),
         device_key=device_key(request.device),
@@ -86,7 +88,12 @@ def end(session: Session, job: JobRow, state: JobState, expired: bool = False) -
 
 
 def describe(session: Session, rows: Iterable[JobRow]) -> list[Job]:
-    fleet = Fleet(session)
+    fleet, known = Fleet(session), specs.known(session)
+
+    def waiting(row: JobRow) -> str | None:
+        target = target_of(row)
+        return fleet.obstacle(target, row.device) or fleet.unknown_shape(target, known[row.kernel], row.shapes)
+
     return [
         Job(
             id=row.id,
@@ -100,7 +107,7 @@ def describe(session: Session, rows: Iterable[JobRow]) -> list[Job]:
             reports=row.reports,
             state=JobState(row.state),
             progress=Progress(row.shapes_done, row.trials),
-            waiting=fleet.obstacle(target_of(row), row.device) if row.state in OPEN else None,
+            waiting=waiting(row) if row.state in OPEN else None,
             error=row.error,
             created_at=row.created_at,
             ended_at=row.ended_at,

@@ -18,31 +18,28 @@ from tiletune.store.rows import storable
 _LONGEST_ERROR = 20_000
 
 
-def needs_turn(session: Session, worker_id: str, seconds: float) -> bool:
+def needs_turn(session: Session, worker: WorkerRow, seconds: float) -> bool:
     """Whether a claim would write anything. Most polls of an idle worker then leave the writers alone."""
-    worker = workers.find(session, worker_id)
     if clock(session) - worker.seen_at > timedelta(seconds=seconds / 4):
         return True
-    own_or_lapsed = (TaskRow.worker == worker_id) | _has_lapsed(session)
+    own_or_lapsed = (TaskRow.worker == worker.run_id) | _has_lapsed(session)
     return bool(session.scalar(select(TaskRow.id).where(own_or_lapsed).limit(1)) or _next_for(session, worker))
 
 
-def claim(session: Session, worker_id: str, seconds: float) -> Lease | None:
-    worker = workers.find(session, worker_id)
-    workers.hear(session, worker_id, seconds)
+def claim(session: Session, worker: WorkerRow, seconds: float) -> Lease | None:
+    workers.hear(session, worker.run_id, seconds)
     reclaim_lapsed(session)
     # The answer to its last claim may have been lost.
-    task = session.scalar(select(TaskRow).filter_by(worker=worker_id))
+    task = session.scalar(select(TaskRow).filter_by(worker=worker.run_id))
     if task is None:
         if (task := _next_for(session, worker)) is None:
             return None
-        task.token, task.worker, task.attempts = new_id(), worker_id, task.attempts + 1
+        task.token, task.worker, task.attempts = new_id(), worker.run_id, task.attempts + 1
         task.job.state = JobState.RUNNING
     task.lapses_at = clock(session) + timedelta(seconds=seconds)
     job, shape = task.job, json.loads(task.shape)
-    axes = specs.registered(session, job.kernel).axes
-    defaulted = [axis.name for axis in axes if axis.name in shape and shape[axis.name] == axis.default]
-    return Lease(task.token or "", seconds, job.id, job.kernel, shape, defaulted, job.budget)
+    own_shape = workers.shape_for(worker, specs.registered(session, job.kernel), shape)
+    return Lease(task.token or "", seconds, job.id, job.kernel, own_shape or shape, job.budget)
 
 
 def held(session: Session, token: str) -> TaskRow | None:
@@ -104,11 +101,24 @@ def _has_lapsed(session: Session) -> ColumnElement[bool]:
 
 def _next_for(session: Session, worker: WorkerRow) -> TaskRow | None:
     """A shape that another job is tuning right now waits, and then finds its trials stored."""
+    if worker.run.withdrawn:
+        return None
     twin, its_job = aliased(TaskRow), aliased(JobRow)
     running = select(its_job.kernel, twin.shape).join(its_job, its_job.id == twin.job_id)
     running = running.where(twin.lapses_at.is_not(None), its_job.device_key == worker.device.key)
     suits = tuple_(JobRow.kernel, JobRow.device_key, JobRow.triton, JobRow.source).in_(workers.targets(worker))
     free = TaskRow.token.is_(None), tuple_(JobRow.kernel, TaskRow.shape).not_in(running)
-    query = select(TaskRow.id).join(JobRow).where(JobRow.state.in_(jobs.OPEN), suits, *free)
-    first = session.scalar(query.order_by(JobRow.priority.desc(), JobRow.reports.desc(), TaskRow.id).limit(1))
-    return None if first is None else session.get(TaskRow, first)
+    query = (
+        select(TaskRow.id, JobRow.kernel, TaskRow.shape).join(JobRow).where(JobRow.state.in_(jobs.OPEN), suits, *free)
+    )
+    query = query.order_by(JobRow.priority.desc(), JobRow.reports.desc(), TaskRow.id)
+    # Only a worker with an older declaration has to look past the first.
+    for most in (1, None):
+        candidates = session.execute(query.limit(most)).all()
+        if not candidates:
+            break
+        known = specs.known(session)
+        for task_id, kernel, shape in candidates:
+            if workers.shape_for(worker, known[kernel], json.loads(shape)) is not None:
+                return session.get(TaskRow, task_id)
+    return None

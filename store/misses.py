@@ -96,8 +96,7 @@ def _queue(session: Session, room: int, *conditions: ColumnElement[bool]) -> Non
 def _forget(session: Session, has_no_worker: ColumnElement[bool]) -> None:
     idle = MissRow.job_id.is_(None)
     session.execute(delete(MissRow).where(idle, MissRow.reported_at < clock(session) - FORGOTTEN_AFTER))
+    order = MissRow.reports > 0, has_no_worker.desc(), MissRow.reports, MissRow.reported_at
     if (excess := (session.scalar(select(func.count()).select_from(MissRow)) or 0) - MOST_REMEMBERED) > 0:
-        least_useful = (
-            select(MissRow.key).where(idle).order_by(has_no_worker.desc(), MissRow.reports, MissRow.reported_at)
-        )
+        least_useful = select(MissRow.key).where(idle).order_by(*order)
         session.execute(delete(MissRow).where(MissRow.key.in_(least_useful.limit(excess))))

@@ -18,6 +18,7 @@ from sqlalchemy import (
     UniqueConstraint,
     false,
     text,
+    true,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
@@ -136,6 +137,8 @@ class TrialRow(Base):
     created_at: Mapped[datetime]
     late: Mapped[bool] = mapped_column(server_default=false())
     """It came from a worker that had lost its lease."""
+    overrules: Mapped[bool] = mapped_column(server_default=true())
+    """True for the trials of schema 0001, under which every pass lifted a fault."""
 
     problem: Mapped[ProblemRow] = relationship()
     run: Mapped[RunRow] = relationship()
@@ -164,6 +167,8 @@ class WinnerRow(Base):
     disturbed: Mapped[str | None]
     tuned_at: Mapped[datetime]
     retired_at: Mapped[datetime | None]
+    suspended: Mapped[bool] = mapped_column(server_default=false())
+    """A pin that a withdrawal retired, and that its undoing brings back."""
 
     problem: Mapped[ProblemRow] = relationship(lazy="joined")
 
@@ -175,6 +180,10 @@ class FaultRow(Base):
     config: Mapped[str] = mapped_column(primary_key=True)
     status: Mapped[str]
     check_hash: Mapped[str]
+    excused_by: Mapped[str | None]
+    """The run that crowned the config, as it found this check outdated."""
+    excused: Mapped[bool] = mapped_column(server_default=false())
+    """While that run is not withdrawn."""
 
     problem: Mapped[ProblemRow] = relationship(lazy="joined")
 
@@ -186,6 +195,7 @@ class RevisionRow(Base):
 
     id: Mapped[int] = mapped_column(primary_key=True)
     value: Mapped[int]
+    store_id: Mapped[str] = mapped_column(server_default="")
 
 
 class ChangeRow(Base):

@@ -43,7 +43,8 @@ class WorkerRow(Base):
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
     device_id: Mapped[int] = mapped_column(ForeignKey("devices.id"))
     builds: Mapped[dict[str, list[str]]] = mapped_column(JSON)
-    """Each kernel's Triton version and source hash."""
+    """Each kernel's Triton version, source hash and hash of its spec."""
+    specs: Mapped[dict[str, str]] = mapped_column(JSON, deferred=True)
     seen_at: Mapped[datetime]
     absent_at: Mapped[datetime]
     """When it counts as gone, unless it is heard from again."""

@@ -35,11 +35,13 @@ def storable(text: str | None) -> str | None:
     return text and text.replace("\0", "\\0").encode(errors="replace").decode()
 
 
-def raise_revision(session: Session, slot: str | None = None) -> None:
+def raise_revision(session: Session, slot: str | None = None) -> int:
     """Tells other processes that a slot has changed, or else the devices or kernels."""
-    revision = session.scalar(update(RevisionRow).values(value=RevisionRow.value + 1).returning(RevisionRow.value))
+    raised = update(RevisionRow).values(value=RevisionRow.value + 1)
+    revision = session.execute(raised.returning(RevisionRow.value)).scalar_one()
     if slot is not None:
         session.merge(ChangeRow(slot=slot, revision=revision))
+    return revision
 
 
 def device_row(session: Session, device: Device) -> DeviceRow:
@@ -96,6 +98,7 @@ def trial_columns(trial: Trial) -> dict[str, Any]:
         "reason": storable(trial.reason),
         "disturbed": storable(trial.disturbed),
         "check_hash": storable(trial.check),
+        "overrules": trial.overrules,
     }
 
 
@@ -125,6 +128,7 @@ def to_trial(row: TrialRow) -> Trial:
         disturbed=row.disturbed,
         check=row.check_hash,
         id=row.uid,
+        overrules=row.overrules,
     )
 
 

@@ -11,37 +11,60 @@ from tiletune.core import limits, snapshot
 from tiletune.core.errors import unknown_kernel
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import canonical
+from tiletune.store import rows
 from tiletune.store.models import KernelRow
-from tiletune.store.rows import raise_revision
 
 
 def known(session: Session) -> dict[str, KernelSpec]:
     """The built-in kernels are known before any worker has registered them."""
-    stored = map(_parse, session.scalars(select(KernelRow.spec)))
+    stored = map(parse, session.scalars(select(KernelRow.spec)))
     return {spec.name: spec for spec in [*_shipped(), *stored]}
 
 
 def registered(session: Session, kernel: str) -> KernelSpec:
     if (row := session.get(KernelRow, kernel)) is None:
         raise unknown_kernel(kernel, session.scalars(select(KernelRow.name)))
-    return _parse(row.spec)
+    return parse(row.spec)
 
 
 def register(session: Session, spec: KernelSpec, keep_wider: bool = False) -> None:
-    """With `keep_wider`, a worker that is not upgraded yet does not take a newer axis away from the others."""
+    """With `keep_wider`, a worker that is not upgraded yet takes no axis or value away from the others."""
     limits.check_spec(spec)
     if (row := session.get(KernelRow, spec.name)) is not None:
-        stored = _parse(row.spec)
-        extra = [axis for axis in stored.axes if axis not in spec.axes]
-        is_wider = extra and set(spec.axes) <= set(stored.axes) and all(axis.default is not None for axis in extra)
-        if stored == spec or (keep_wider and is_wider):
+        stored = parse(row.spec)
+        if stored == spec or (keep_wider and stored.axes != spec.axes and _covers(stored, spec)):
             return
-    session.merge(KernelRow(name=spec.name, spec=canonical(dataclasses.asdict(spec))))
-    raise_revision(session)
+    session.merge(KernelRow(name=spec.name, spec=as_text(spec)))
+    rows.raise_revision(session)
+
+
+def as_text(spec: KernelSpec) -> str:
+    return canonical(dataclasses.asdict(spec))
 
 
 @functools.lru_cache(limits.MOST_KERNELS)
-def _parse(text: str) -> KernelSpec:
+def digest(spec: KernelSpec) -> str:
+    return rows.digest(dataclasses.asdict(spec)["axes"])
+
+
+def _covers(wide: KernelSpec, narrow: KernelSpec) -> bool:
+    rest = {axis.name: axis for axis in wide.axes}
+    for axis in narrow.axes:
+        other = rest.pop(axis.name, None)
+        if other is None or other.maximum < axis.maximum or axis.multiple_of % other.multiple_of:
+            return False
+        if other.choices and not (axis.choices and set(axis.choices) <= set(other.choices)):
+            return False
+        if (
+            dataclasses.replace(axis, choices=other.choices, maximum=other.maximum, multiple_of=other.multiple_of)
+            != other
+        ):
+            return False
+    return all(axis.default is not None for axis in rest.values())
+
+
+@functools.lru_cache(limits.MOST_KERNELS)
+def parse(text: str) -> KernelSpec:
     return snapshot.spec_from_json(json.loads(text))
 
 

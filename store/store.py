@@ -8,6 +8,7 @@ from sqlalchemy import delete, select
 
 from tiletune.core import limits
 from tiletune.core.device import Device
+from tiletune.core.errors import Denied
 from tiletune.core.jobs import LEASE_SECONDS, Lease, Offer
 from tiletune.core.overrides import Withdrawal
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
@@ -15,7 +16,7 @@ from tiletune.core.results import History
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config
 from tiletune.core.view import Changes, View
-from tiletune.store import changes, leases, misses, overrides, rows, specs, trials, workers
+from tiletune.store import changes, leases, misses, pins, rows, specs, trials, withdrawals, workers
 from tiletune.store.database import Database
 from tiletune.store.models import TallyRow
 from tiletune.store.queue import Queue
@@ -110,14 +111,14 @@ class Store:
         with self.database.writing() as session:
             slot = rows.slot_of(specs.registered(session, problem.kernel), problem)
             if config is None:
-                overrides.unpin(session, slot)
+                pins.unpin(session, slot)
             else:
-                overrides.pin(session, slot, config)
+                pins.pin(session, slot, config)
 
     def set_withdrawn(self, worker: str, withdrawn: bool) -> Withdrawal:
         limits.check_name("the worker", worker)
         with self.database.writing() as session:
-            outcome = overrides.set_withdrawn(session, worker, withdrawn)
+            outcome = withdrawals.set_withdrawn(session, worker, withdrawn)
             leases.revoke_withdrawn(session)
             misses.end_back_offs(session)
             return outcome
@@ -134,11 +135,18 @@ class Store:
             session.execute(delete(WorkerRow).filter_by(run_id=worker))
 
     def claim(self, worker: str) -> Lease | None:
+        lease = None
         with self.database.reading() as session:
-            if not leases.needs_turn(session, worker, self.lease_seconds):
-                return None
-        with self.database.writing() as session:
-            return leases.claim(session, worker, self.lease_seconds)
+            row = workers.find(session, worker)
+            needs_turn = leases.needs_turn(session, row, self.lease_seconds)
+        if needs_turn:
+            with self.database.writing() as session:
+                lease = leases.claim(session, row := workers.find(session, worker), self.lease_seconds)
+        if row.run.withdrawn:
+            raise Denied(
+                "an operator has withdrawn this worker's results, so it gets no work until it is started again"
+            )
+        return lease
 
     def renew(self, token: str) -> bool:
         with self.database.writing() as session:

@@ -56,19 +56,20 @@ class Upload:
         if not distinct:
             return 0
         shared: dict[str, Any] = {
+            "created_at": clock(session),
             "problem_id": self._problem.id,
             "run_id": self._run.id,
             "finals_id": finals_id,
             "late": self._late,
         }
-        new = [rows.trial_columns(trial) | shared | {"created_at": clock(session)} for trial in distinct.values()]
+        new = [rows.trial_columns(trial) | shared for trial in distinct.values()]
         session.connection().execute(insert(TrialRow), new)
         for status, count in Counter(row["status"] for row in new).items():
             session.connection().execute(
                 update(TallyRow).filter_by(status=status).values(trials=TallyRow.trials + count)
             )
         if not self._run.withdrawn:
-            findings = (faults.Finding(row["config"], row["status"], row["check_hash"], self._late) for row in new)
+            findings = (faults.Finding(*(row[name] for name in faults.Finding._fields)) for row in new)
             winners.withdraw(session, self._problem.slot, faults.note(session, self._problem, findings))
         return len(new)
 
@@ -92,7 +93,7 @@ class Upload:
         stored = session.scalars(trusted(TrialRow.problem_id == problem.id, TrialRow.finals_id == row.id)).all()
         if self._late or self._run.withdrawn or not stored or stored[0].late:
             return None
-        winner = winners.crown(session, problem, stored[0].run_id, row, rows.to_finals(row, stored), outdated)
+        winner = winners.crown(session, problem, row, stored, outdated, self._run.id)
         return rows.to_winner(winner) if winner else None
 
 
@@ -106,10 +107,12 @@ def history(session: Session, problem: Problem) -> History:
     this_problem = ProblemRow.slot == slot, ProblemRow.shape == canonical(problem.shape)
     own = session.scalars(trusted(*this_problem)).all()
     in_time = {trial.finals_id for trial in own if not trial.late}
+    searched = [trial for trial in own if trial.finals_id is None]
+    settled = {trial.config for trial in searched if not trial.late}
     finals = session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem).order_by(FinalsRow.id))
     holder = winners.reigning(session, slot)
     return History(
-        trials=[rows.to_trial(trial) for trial in own if trial.finals_id is None],
+        trials=[rows.to_trial(trial) for trial in searched if not (trial.late and trial.config in settled)],
         finals=[rows.to_finals(row, own) for row in finals if row.id in in_time],
         faults=[rows.to_fault(fault) for fault in faults.standing(session, slot)],
         incumbent=json.loads(holder.config) if holder else None,

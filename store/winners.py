@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -12,8 +12,8 @@ from tiletune.core.records import Finals, Trial
 from tiletune.core.values import canonical
 from tiletune.store import faults
 from tiletune.store.database import clock
-from tiletune.store.models import FinalsRow, ProblemRow, RunRow, WinnerRow
-from tiletune.store.rows import raise_revision, storable
+from tiletune.store.models import FinalsRow, ProblemRow, RunRow, TrialRow, WinnerRow
+from tiletune.store.rows import raise_revision, storable, to_finals
 
 
 def reigning(session: Session, slot: str) -> WinnerRow | None:
@@ -21,9 +21,15 @@ def reigning(session: Session, slot: str) -> WinnerRow | None:
 
 
 def crown(
-    session: Session, problem: ProblemRow, run_id: str, row: FinalsRow, finals: Finals, outdated: Collection[str]
+    session: Session,
+    problem: ProblemRow,
+    row: FinalsRow,
+    trials: Sequence[TrialRow],
+    outdated: Collection[str],
+    by_run: str,
 ) -> WinnerRow | None:
     """Another tuner may have found a fault since these finals began, so faults are looked at again here."""
+    finals = to_finals(row, trials)
     known = faults.standing(session, problem.slot)
     barred = {fault.config for fault in known if fault.check_hash not in outdated}
     sound = tuple(trial for trial in finals.trials if canonical(trial.config) not in barred)
@@ -32,13 +38,14 @@ def crown(
         return None
     is_pinned = holder is not None and holder.finals_id is None
     last = _last_crowned(session, problem.slot) if is_pinned else holder
-    if holder is not None and last is not None and (last.finals_id == row.id or _outlasts(last, problem, finals)):
+    is_repeat = last is not None and (last.finals_id, last.config) == (row.id, canonical(picked.config))
+    if holder is not None and last is not None and (is_repeat or _outlasts(last, problem, finals)):
         _mark_as_latest_build(session, holder)
         return holder
     for fault in known:
         if fault.config == canonical(picked.config):
-            session.delete(fault)
-    winner = new_row(session, problem, run_id, picked, passed_trial(finals, finals.default), row.id)
+            fault.excused, fault.excused_by = True, by_run
+    winner = new_row(session, problem, trials[0].run_id, picked, passed_trial(finals, finals.default), row.id)
     seat(session, problem.slot, holder if is_pinned else winner)
     return holder if is_pinned else winner
 

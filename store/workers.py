@@ -1,6 +1,6 @@
 """The workers that are present, and what they can run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -8,9 +8,11 @@ from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from tiletune.core import limits
-from tiletune.core.errors import Denied, NotFound
+from tiletune.core.errors import BadInput, NotFound
 from tiletune.core.jobs import Offer, WorkerStatus
 from tiletune.core.records import Build
+from tiletune.core.spec import KernelSpec
+from tiletune.core.values import Shape, describe
 from tiletune.store import rows, specs
 from tiletune.store.database import clock
 from tiletune.store.queue_models import TaskRow, WorkerRow
@@ -31,17 +33,19 @@ def enrol(session: Session, offer: Offer, seconds: float) -> None:
     limits.check_run(offer.run)
     limits.check_device(offer.device)
     limits.check_count("kernels", offer.specs, limits.MOST_KERNELS)
-    builds = {spec.name: offer.builds[spec.name] for spec in offer.specs if spec.name in offer.builds}
-    for build in builds.values():
-        limits.check_build(build)
+    builds, texts = {}, {}
     for spec in offer.specs:
         specs.register(session, spec, keep_wider=True)
+        if (build := offer.builds.get(spec.name)) is not None:
+            limits.check_build(build)
+            builds[spec.name], texts[spec.name] = [build.triton, build.source, specs.digest(spec)], specs.as_text(spec)
     session.execute(delete(WorkerRow).where(WorkerRow.absent_at < clock(session) - FORGOTTEN_AFTER))
     session.merge(
         WorkerRow(
             run_id=rows.run_row(session, offer.run).id,
             device_id=rows.device_row(session, offer.device).id,
-            builds={kernel: [build.triton, build.source] for kernel, build in builds.items()},
+            builds=builds,
+            specs=texts,
             seen_at=clock(session),
             absent_at=clock(session) + timedelta(seconds=seconds),
         )
@@ -52,8 +56,6 @@ def find(session: Session, worker: str) -> WorkerRow:
     limits.check_name("a worker's id", worker)
     if (row := session.get(WorkerRow, worker)) is None:
         raise NotFound(f"the worker {worker} is not enrolled; it must enrol first")
-    if row.run.withdrawn:
-        raise Denied("an operator has withdrawn this worker's results, so it gets no work until it is started again")
     return row
 
 
@@ -64,8 +66,22 @@ def hear(session: Session, worker: str | None, seconds: float) -> None:
 
 def targets(worker: WorkerRow) -> list[Target]:
     return [
-        Target(kernel, worker.device.key, *build) for kernel, own in worker.builds.items() for build in (own, ("", ""))
+        Target(kernel, worker.device.key, *build)
+        for kernel, own in worker.builds.items()
+        for build in (own[:2], ("", ""))
     ]
+
+
+def shape_for(worker: WorkerRow, spec: KernelSpec, shape: Shape) -> Shape | None:
+    """The shape as the worker's own declaration takes it, if it does."""
+    if worker.builds[spec.name][2] == specs.digest(spec):
+        return shape
+    own = specs.parse(worker.specs[spec.name])
+    newer = {axis.name: axis.default for axis in spec.axes if all(axis.name != each.name for each in own.axes)}
+    try:
+        return own.shape({name: value for name, value in shape.items() if (name, value) not in newer.items()})
+    except BadInput:
+        return None
 
 
 def present(session: Session) -> Sequence[WorkerRow]:
@@ -78,7 +94,7 @@ def statuses(session: Session) -> list[WorkerStatus]:
         WorkerStatus(
             run=rows.to_run(row.run),
             device=row.device.name,
-            builds={kernel: Build(*build) for kernel, build in row.builds.items()},
+            builds={kernel: Build(*build[:2]) for kernel, build in row.builds.items()},
             job=held.get(row.run_id),
             withdrawn=row.run.withdrawn,
             seen_at=row.seen_at,
@@ -92,8 +108,19 @@ class Fleet:
 
     def __init__(self, session: Session) -> None:
         able = [worker for worker in present(session) if not worker.run.withdrawn]
-        self.targets = {target for worker in able for target in targets(worker)}
+        # One worker for each declaration of the kernel.
+        self.targets: dict[Target, dict[str, WorkerRow]] = {}
+        for worker in able:
+            for target in targets(worker):
+                self.targets.setdefault(target, {})[worker.builds[target.kernel][2]] = worker
         self._devices = {worker.device.key: worker.device.name for worker in able}
+
+    def unknown_shape(self, target: Target, spec: KernelSpec, shapes: Iterable[Shape]) -> str | None:
+        """Why none of the target's workers can take one of these shapes, if none can."""
+        for shape in shapes:
+            if all(shape_for(worker, spec, shape) is None for worker in self.targets[target].values()):
+                return f"the workers' declarations of {spec.name} do not allow {describe(shape)}; upgrade a worker"
+        return None
 
     def obstacle(self, target: Target, device: str) -> str | None:
         """Why no worker can take a job, if none can."""

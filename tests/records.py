@@ -1,5 +1,7 @@
 """Made-up results for testing the rules. They are not measurements."""
 
+import dataclasses
+
 from tiletune.core import snapshot
 from tiletune.core.device import Device
 from tiletune.core.jobs import JobRequest, Offer
@@ -56,3 +58,7 @@ def submit(store, *rows, device=H200.name, **options):
 
 def served(store):
     return [each.config for each in store.view().winners]
+
+
+def retried(config):
+    return dataclasses.replace(timed(config, 1.0), overrules=True)

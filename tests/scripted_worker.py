@@ -57,9 +57,11 @@ def main(url, seed, journal):
         name=spec.name, spec=spec, axes=spec.axes, build=own.builds[spec.name], check_shape=lambda shape: None
     )
     with Path(journal).open("a") as lines:
-        worker = Worker(Stuttering(url, stop), lambda results: ScriptedTuner(results, own, lines), stop)
+        worker = Worker(
+            Stuttering(url, stop), lambda results: ScriptedTuner(results, own, lines), stop, trial_seconds=1
+        )
         worker.enrol({spec.name: tunable}, waits=True)
-        worker.run(until_idle=False, after_shape=lambda device: None)
+        worker.run(until_idle=False, share=lambda device: None)
 
 
 if __name__ == "__main__":

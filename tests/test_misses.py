@@ -39,16 +39,13 @@ def test_a_report_is_judged_miss_by_miss(store):
 
 def test_a_process_reports_each_bucket_once_also_after_a_fork_and_at_its_exit(store):
     program = """
-import os, sys
+import multiprocessing
 from tiletune.client import Client
 def ask(width):
     for rows in range(65, 129):
         Client().best("swiglu", device="NVIDIA H200", rows=rows, width=width, dtype="bf16")
 ask(2)
-if os.fork():
-    os.wait()
-else:
-    ask(4)
+multiprocessing.get_context("fork").Process(target=ask, args=[4]).start()
 """
     with service() as http:
         for reporting in ("1", "0", "1"):

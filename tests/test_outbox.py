@@ -1,9 +1,17 @@
+import contextlib
+import http.server
+import itertools
 import queue
 import threading
 
-from tests.processes import eventually
+import pytest
+
+from tests.processes import eventually, tiletune
+from tests.records import RUN, finals, problem
 from tiletune.core.errors import BadInput, Denied, Unavailable
+from tiletune.core.folders import data_folder
 from tiletune.tuner.outbox import Outbox
+from tiletune.tuner.remote import Remote
 
 
 def unreachable(route, body):
@@ -69,3 +77,53 @@ def test_a_refused_or_damaged_upload_is_set_aside_and_spares_the_others(tmp_path
     assert isinstance(outbox.put("finals", trials("a", "bad")).exception(30), BadInput)
     outbox.close()
     assert (stored, len(list(tmp_path.glob("refused/*.json")))) == (["good", "fine"], 3)
+
+
+@contextlib.contextmanager
+def gateway(answer):
+    """Stands in for a proxy before the service. `answer(route)` gives a status and a body."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body = answer(self.path.rpartition("/")[2])
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        do_GET = do_POST
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("status", [413, 500])
+def test_an_upload_that_alone_keeps_failing_does_not_block_the_others(status, monkeypatch):
+    monkeypatch.setattr("tiletune.tuner.outbox.LONGEST_PAUSE_SECONDS", 0.01)
+    with gateway(lambda route: (status, "<html>") if route == "finals" else (200, "null")) as url:
+        remote = Remote(url, threading.Event())
+        with pytest.raises(BadInput, match=f"HTTP {status}"):
+            remote.add_finals(problem(), RUN, finals({"BLOCK": 2}), token="a")
+        remote.finish("a", "refused")
+        remote.close()
+    assert [path.parent.name for path in data_folder().rglob("*.json")] == ["refused"]
+
+
+def test_a_gateway_that_has_lost_the_route_is_an_outage_and_no_refusal(monkeypatch):
+    monkeypatch.setattr("tiletune.tuner.outbox.LONGEST_PAUSE_SECONDS", 0.01)
+    answers = itertools.chain([(404, '{"detail": "Not Found"}')] * 40, itertools.repeat((200, "null")))
+    with gateway(lambda route: next(answers)) as url, contextlib.closing(Remote(url, threading.Event())) as remote:
+        remote.finish("a", None)
+    assert list(data_folder().rglob("*.json")) == []
+
+
+def test_a_command_notices_another_programs_answer():
+    with gateway(lambda route: (200, '{"hello": 1}')) as url:
+        assert (
+            tiletune("jobs", "--url", url).stderr
+            == f"error: {url} did not answer as a tiletune service does; check the URL\n"
+        )

@@ -5,9 +5,27 @@ import dataclasses
 import pytest
 
 from tests.processes import service, tiletune, tiletune_json
-from tests.records import BUILD, DEFAULT, H200, RUN, crown, enrolled, finals, problem, served, shape, submit, timed
+from tests.records import (
+    BUILD,
+    DEFAULT,
+    H200,
+    RUN,
+    SPECS,
+    crown,
+    enrolled,
+    finals,
+    problem,
+    retried,
+    served,
+    shape,
+    submit,
+    timed,
+)
+from tiletune.cli.machine import share_winners
+from tiletune.client import Client
+from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput, Denied, NotFound
-from tiletune.core.overrides import Withdrawal
+from tiletune.core.overrides import Pin, Withdrawal
 from tiletune.core.records import Status, Trial
 
 pytestmark = pytest.mark.usefixtures("either_database")
@@ -70,12 +88,12 @@ def test_faults_follow_a_withdrawal_in_both_directions(store):
     bad = enrolled(store)
     crown(store, A)
     store.add_trials(problem(), RUN, [Trial(B, Status.WRONG)])
-    store.add_trials(problem(), bad, [Trial(A, Status.WRONG), timed(B, 1.0)])
+    store.add_trials(problem(), bad, [Trial(A, Status.WRONG), retried(B)])
     store.pin(problem(), B)
     store.set_withdrawn(bad.id, True)
     assert (served(store), [fault.config for fault in store.history(problem()).faults]) == ([A], [B])
     store.set_withdrawn(bad.id, False)
-    assert (served(store), [fault.config for fault in store.history(problem()).faults]) == ([], [A])
+    assert (served(store), [fault.config for fault in store.history(problem()).faults]) == ([B], [A])
 
 
 def test_a_withdrawn_worker_loses_its_lease_and_changes_nothing_more(store):
@@ -87,6 +105,7 @@ def test_a_withdrawn_worker_loses_its_lease_and_changes_nothing_more(store):
     assert (store.add_finals(problem(), bad, finals(B)), served(store)) == (None, [A])
     with pytest.raises(Denied):
         store.claim(bad.id)
+    assert [(worker.withdrawn, worker.job) for worker in store.queue.workers()] == [(True, None)]
     assert store.claim(enrolled(store).id).job == lease.job
 
 
@@ -114,3 +133,59 @@ def test_the_commands_answer_alike_from_a_service_and_from_its_database(store, e
         assert "BLOCK=3" in tiletune("pin", *axes, "--undo", *remote).stdout
         assert tiletune_json("withdraw", "node-7", *remote) == {"runs": 1, "winners_changed": 1}
         assert http.get("/v1/best", params={"kernel": "swiglu", "device": H200.name, **shape()}).json()["config"] == A
+
+
+def test_a_fault_that_a_worker_found_outdated_returns_with_its_withdrawal_and_only_then(store):
+    lenient, bystander = enrolled(store), enrolled(store)
+    crown(store, B)
+    store.add_trials(problem(rows=100), bystander, [timed(B, 1.0)])
+    store.add_trials(problem(rows=100), RUN, [Trial(B, Status.WRONG, check="strict")])
+    store.add_finals(problem(), lenient, finals(B), outdated=["strict"])
+    answers = []
+    for run, withdrawn in [(bystander, True), (lenient, True), (lenient, False)]:
+        store.set_withdrawn(run.id, withdrawn)
+        with store.current_view() as view:
+            answers.append(view.best("swiglu", shape(rows=100), H200).config)
+    assert answers == [B, None, B]
+
+
+def test_a_pin_lasts_while_any_trusted_run_vouches_for_it_and_returns_with_an_undo(store):
+    first, second = enrolled(store), enrolled(store)
+    crown(store, A)
+    for run in (first, second):
+        store.add_trials(problem(), run, [timed(B, 9.0)])
+    store.pin(problem(), B)
+    for run, withdrawn, expected in [(second, True, B), (first, True, A), (first, False, B), (first, True, A)]:
+        store.set_withdrawn(run.id, withdrawn)
+        assert served(store) == [expected]
+    store.pin(problem(), None)
+    store.set_withdrawn(first.id, False)
+    assert served(store) == [A]
+
+
+def test_a_pin_survives_a_new_axis_and_can_still_be_ended(store):
+    def best():
+        return store.view().best("swiglu", shape(), H200).config
+
+    crown(store, A)
+    store.pin(problem(), DEFAULT)
+    axes = (*SPECS["swiglu"].axes, Axis("clamp", "bool", default=False))
+    store.register(H200, [dataclasses.replace(SPECS["swiglu"], axes=axes)])
+    store.add_finals(dataclasses.replace(problem(), shape=shape() | {"clamp": False}), RUN, finals(C))
+    assert best() == DEFAULT
+    store.pin(Pin("swiglu", H200.name, shape(), None).problem(store.view()), None)
+    assert best() == C
+
+
+def test_a_withdrawn_winner_does_not_linger_in_the_disk_cache(store, monkeypatch):
+    def match(url=None):
+        return Client(url).best("swiglu", device=H200.name, **shape()).match
+
+    monkeypatch.setenv("TILETUNE_REPORT_MISSES", "0")
+    crown(store, A)
+    share_winners(store, H200)
+    with service() as http:
+        http.put("/v1/withdrawals", json={"worker": RUN.card})
+        assert [match(), match(http.url), match()] == ["exact", "default", "default"]
+    tiletune_json("withdraw", RUN.card, "--undo")
+    assert match() == "exact"

@@ -11,7 +11,7 @@ from tests.records import BUILD, H100, H200, SPECS, enrolled, finals, offer, pro
 from tiletune.core import limits
 from tiletune.core.axes import Axis
 from tiletune.core.errors import QueueFull
-from tiletune.core.jobs import Miss, Progress
+from tiletune.core.jobs import JobRequest, Miss, Progress
 from tiletune.core.records import Build, Status, Trial
 from tiletune.store import Store, misses
 from tiletune.store.models import Base, UtcTime
@@ -145,7 +145,7 @@ def test_a_worker_that_lost_its_lease_cannot_overwrite_its_successor(store):
     lost = store.claim(slow.id).token
     let_pass(store, seconds=61)
     held = store.claim(successor.id).token
-    store.add_trials(problem(), successor, [Trial(A, Status.WRONG)], token=held)
+    store.add_trials(problem(), successor, [Trial(A, Status.WRONG), timed(B, 2.0)], token=held)
     store.add_finals(problem(), successor, won := finals(B), token=held)
 
     store.add_trials(problem(), slow, [timed(A, 1.0), Trial(B, Status.CRASH)], token=lost)
@@ -155,8 +155,9 @@ def test_a_worker_that_lost_its_lease_cannot_overwrite_its_successor(store):
 
     history, job = store.history(problem()), store.queue.job(job.id)
     assert (served(store), history.finals, [fault.config for fault in history.faults]) == ([B], [won], [A])
-    assert (job.state, job.error, job.progress) == ("running", None, Progress(0, 1))
-    assert [each.late for each in store.list_trials(0, 100)] == [False] * 3 + [True] * 4
+    assert [(trial.config, trial.status) for trial in history.trials] == [(A, "wrong"), (B, "ok")]
+    assert (job.state, job.error, job.progress) == ("running", None, Progress(0, 2))
+    assert [each.late for each in store.list_trials(0, 100)] == [False] * 4 + [True] * 4
 
     store.add_trials(problem(), slow, [Trial(B, Status.WRONG)], token=lost)
     assert served(store) == []
@@ -180,15 +181,23 @@ def test_a_full_queue_refuses_new_requests_only(store, monkeypatch):
     assert submit(store, 1, 2) == job
 
 
-def test_a_worker_without_a_newer_axis_does_not_take_it_from_the_others(store):
-    wider = dataclasses.replace(SPECS["swiglu"], axes=(*SPECS["swiglu"].axes, Axis("clamp", "bool", default=False)))
-    store.enrol(dataclasses.replace(offer(build=NEWER), specs=[wider]))
+def test_a_worker_with_an_older_declaration_takes_what_it_can_and_takes_nothing_from_the_others(store):
+    *sizes, dtype = SPECS["swiglu"].axes
+    newer_axes = dataclasses.replace(dtype, choices=(*dtype.choices, "float8")), Axis("clamp", "bool", default=False)
+    newer = dataclasses.replace(
+        offer(build=NEWER), specs=[dataclasses.replace(SPECS["swiglu"], axes=(*sizes, *newer_axes))]
+    )
+    store.enrol(newer)
+    store.leave(newer.run.id)
     older = enrolled(store)
-    submit(store)
-    lease = store.claim(older.id)
-    assert (lease.shape, lease.defaulted) == ({**shape(), "clamp": False}, ["clamp"])
-    store.add_finals(problem(), older, finals(A), token=lease.token)
-    assert store.view().best("swiglu", shape(), H200).match == "exact"
+    job = store.queue.submit(
+        JobRequest("swiglu", H200.name, [shape(dtype="float8"), shape() | {"clamp": True}, shape()])
+    )
+    assert "do not allow rows=128 width=5760 dtype=float8" in job.waiting
+    store.add_finals(problem(), older, finals(A), token=store.claim(older.id).token)
+    assert (work_off(store, older), store.view().best("swiglu", shape(), H200).match) == ([shape()], "exact")
+    store.enrol(newer)
+    assert (store.queue.job(job.id).waiting, len(work_off(store, newer.run))) == (None, 2)
 
 
 def test_a_missed_bucket_is_one_job_and_the_most_reported_goes_first_after_requests(store):
@@ -257,3 +266,16 @@ def test_the_remembered_misses_are_bounded_and_those_without_a_worker_go_first(s
     monkeypatch.undo()
     store.queue.tend()
     assert open_widths(store) == [4, 6]
+
+
+def test_tuned_misses_make_room_for_new_ones(store, monkeypatch):
+    monkeypatch.setattr(misses, "JOBS_WITHOUT_WORKER", 0)
+    monkeypatch.setattr(misses, "MOST_REMEMBERED", 2)
+    store.queue.report([miss(2), miss(4)])
+    run = enrolled(store)
+    store.queue.tend()
+    work_off(store, run)
+    store.queue.report([miss(6, build=NEWER), miss(8, build=NEWER)])
+    enrolled(store, build=NEWER)
+    store.queue.tend()
+    assert open_widths(store) == [6, 8]

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from sqlalchemy import text
 
-from tests.records import BUILD, DEFAULT, H100, H200, RUN, SPECS, crown, finals, problem, served, shape, timed
+from tests.records import BUILD, DEFAULT, H100, H200, RUN, SPECS, crown, finals, problem, retried, served, shape, timed
 from tiletune.client import Client, disk_cache
 from tiletune.core import snapshot
 from tiletune.core.axes import Axis
@@ -79,7 +79,7 @@ def test_a_bucket_never_borrows_a_config_that_failed_in_it(store, status):
     crown(store, A)
     store.add_trials(problem(rows=50), RUN, [Trial(A, status)])
     assert (answers(), served(store)) == ({"default"}, [A])
-    store.add_trials(problem(rows=50), RUN, [timed(A, 1.0)])
+    store.add_trials(problem(rows=50), RUN, [retried(A)])
     assert answers() == {"nearest_shape"}
 
 
@@ -152,3 +152,11 @@ def test_a_view_that_follows_changes_equals_one_that_is_loaded_anew(store):
             seen.append(answers(followed))
         assert seen[-1] == answers(store.view())
     assert len({encoded for _, encoded in seen}) == len(steps) - 1
+
+
+def test_a_config_that_is_wrong_now_and_then_is_not_cleared_by_its_passes(store):
+    store.register(H200, [SPECS["swiglu"]])
+    store.add_trials(problem(), RUN, [timed(A, 1.0), Trial(A, Status.WRONG), Trial(A, Status.CRASH), timed(A, 1.0)])
+    assert store.add_finals(problem(), RUN, finals(A)).config == DEFAULT
+    store.add_trials(problem(), RUN, [dataclasses.replace(timed(A, 1.0), check="a corrected reference")])
+    assert store.add_finals(problem(), RUN, finals(A)).config == A

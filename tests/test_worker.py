@@ -5,14 +5,20 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
+import psutil
 import pytest
 
 from tests.conftest import HAS_GPU
 from tests.postgres import free_port
-from tests.processes import TOYS, eventually, service, started, tiletune, tiletune_json
+from tests.processes import TOYS, eventually, has_ended, service, started, tiletune, tiletune_json
+from tests.records import enrolled, submit
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
+from tiletune.store import Store
+from tiletune.tuner.attempt import Attempts
+from tiletune.tuner.processes import Stopped
 
 SHAPE = {"rows": 1024, "width": 5760, "dtype": "bfloat16"} if HAS_GPU else {"rows": 4, "width": 64, "dtype": "float32"}
 PROGRAM = f"""
@@ -99,3 +105,31 @@ def test_trials_outlast_the_service_and_then_their_worker(store):
         eventually(lambda: store.queue.job(job.id).state == "done")
     assert set() < measured <= {each.trial.id for each in store.list_trials(0, 1000)}
     assert len(searched(store)) == len(set(searched(store))) == 8
+
+
+@pytest.mark.parametrize("kernel", ["slow_to_set_up", "stuck"])
+def test_sigterm_to_all_of_a_workers_processes_blames_nothing_and_ends_even_a_hung_one(store, tmp_path, kernel):
+    with worker() as process:
+        job = store.queue.submit(JobRequest(kernel, process.device, [{"n": 64}]))
+        eventually((tmp_path / "sleeping").exists)
+        family = psutil.Process(process.pid).children(recursive=True)
+        for each in (*family, process):
+            each.terminate()
+        assert process.wait(60) == 0
+    assert (store.queue.job(job.id).state, store.list_trials(0, 1), store.queue.workers()) == ("queued", [], [])
+    eventually(lambda: has_ended(family), 30)
+
+
+def test_a_worker_that_stalls_loses_its_lease():
+    store = Store(lease_seconds=0.5)
+    job, stalled, other = submit(store), enrolled(store), enrolled(store)
+    attempts = Attempts(store, threading.Event(), stall_seconds=0.2)
+    with attempts.holding(store.claim(stalled.id)):
+        assert eventually(lambda: store.claim(other.id), 30).job == job.id
+        attempts.poll()
+        with pytest.raises(Stopped):
+            eventually(attempts.poll, 30)
+
+
+def test_a_worker_that_fails_to_start_is_not_listed(store):
+    assert (tiletune("worker", "--suite", "nothing").returncode, store.queue.workers()) == (2, [])

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -97,7 +98,8 @@ def launch_and_read_back(config, x):
 
 
 def launch_slowly(config, x):
-    time.sleep(0.3)
+    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        time.sleep(0.3)
     return launch(config, x)
 
 
@@ -121,6 +123,15 @@ DOUBLE = register(
 )
 
 
+def after(seconds, function):
+    def delayed(*arguments):
+        Path(os.environ["TILETUNE_CACHE"]).with_name("sleeping").touch()
+        time.sleep(seconds)
+        return function(*arguments)
+
+    return delayed
+
+
 def variant(name, **changes):
     return register(dataclasses.replace(DOUBLE, name=name, **changes))
 
@@ -139,4 +150,6 @@ RESIDUAL = variant(
     reference=double_with_residual,
     mutates=[0],
 )
+SLOW_TO_SET_UP = variant("slow_to_set_up", make_inputs=after(30, DOUBLE.make_inputs))
+STUCK = variant("stuck", flops=after(600, DOUBLE.flops))
 PICKY = variant("picky", launch=launch_picky, tolerance=lambda shape: Tolerance(atol=1e-15 * shape["n"], rtol=0))

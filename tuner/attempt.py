@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -24,13 +25,15 @@ LONGEST_PAUSE_SECONDS = 5.0
 log = logging.getLogger("tiletune.worker")
 
 
-def patiently(call: Callable[[], Answer], stop: threading.Event) -> Answer:
-    """Outlasts an outage, or the replacing of a token."""
+def patiently(call: Callable[[], Answer], stop: threading.Event, also_denied: bool = True) -> Answer:
+    """Outlasts an outage and, if `also_denied`, the replacing of a token."""
     pause = first_pause = 0.1
     while True:
         try:
             return call()
         except (Unavailable, Denied) as error:
+            if isinstance(error, Denied) and not also_denied:
+                raise
             if stop.is_set():
                 raise Stopped from error
             if pause == first_pause:
@@ -42,9 +45,9 @@ def patiently(call: Callable[[], Answer], stop: threading.Event) -> Answer:
 class Attempts(Observer):
     """The `Results` of a worker's tuner. It stops the sweep when the lease is lost or the worker is told to end."""
 
-    def __init__(self, dispatcher: Dispatcher, stop: threading.Event) -> None:
-        self._dispatcher, self._stop = dispatcher, stop
-        self._token, self._lost = "", threading.Event()
+    def __init__(self, dispatcher: Dispatcher, stop: threading.Event, stall_seconds: float) -> None:
+        self._dispatcher, self._stop, self._stall_seconds = dispatcher, stop, stall_seconds
+        self._token, self._lost, self._last_step = "", threading.Event(), 0.0
 
     @property
     def is_lost(self) -> bool:
@@ -53,12 +56,13 @@ class Attempts(Observer):
     @contextlib.contextmanager
     def holding(self, lease: Lease) -> Iterator[None]:
         lost, ended = threading.Event(), threading.Event()
-        self._token, self._lost = lease.token, lost
+        self._token, self._lost, self._last_step = lease.token, lost, time.monotonic()
 
         def keep_lease() -> None:
             while not lost.is_set() and not ended.wait(min(HEARTBEAT_SECONDS, lease.seconds / 5)):
                 with contextlib.suppress(TiletuneError):  # The lease outlasts several missed beats.
-                    if not self._dispatcher.renew(lease.token):
+                    is_stalled = time.monotonic() - self._last_step > self._stall_seconds
+                    if not is_stalled and not self._dispatcher.renew(lease.token):
                         lost.set()
 
         threading.Thread(target=keep_lease, name="tiletune-heartbeat", daemon=True).start()
@@ -68,6 +72,7 @@ class Attempts(Observer):
             ended.set()
 
     def poll(self) -> None:
+        self._last_step = time.monotonic()
         if self.is_lost or self._stop.is_set():
             raise Stopped
 

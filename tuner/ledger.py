@@ -37,6 +37,9 @@ class Ledger:
             if fault.check == check_of(fault.problem.shape)
             and (fault.problem.shape != shape or (fault.status is Status.WRONG and not fresh))
         }
+        self._reopened = {
+            self.index(fault.config) for fault in history.faults if fresh and fault.problem.shape == shape
+        }
         self.outdated_checks = sorted({f.check for f in history.faults if f.check != check_of(f.problem.shape)})
         self.incumbent = self.index(history.incumbent)
         self._finals = [] if fresh else history.finals
@@ -46,6 +49,10 @@ class Ledger:
 
     def index(self, config: Config | None) -> int | None:
         return self._indices.get(canonical(config))
+
+    def overrules(self, trial: Trial) -> bool:
+        """Whether it is the first retrial of a known fault."""
+        return (index := self.index(trial.config)) in self._reopened and index not in self.latest
 
     def note(self, trial: Trial) -> None:
         if (index := self.index(trial.config)) is not None:

@@ -10,7 +10,9 @@ import signal
 from tiletune.core.lifetime import end_with_parent
 
 end_with_parent(signal.SIGKILL)
+# A terminal or systemd signals every process. Only the parent may act on it, or a config would be blamed for a crash.
 signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 gc.disable()
 with contextlib.suppress(Exception):  # The processes report a broken torch themselves.

@@ -1,5 +1,6 @@
 """Disposable processes, in which a crash or an overrun costs one call."""
 
+import atexit
 import contextlib
 import multiprocessing
 import multiprocessing.forkserver
@@ -21,6 +22,7 @@ from tiletune.core.records import Status
 
 START_SECONDS = 300.0
 _LONGEST_REASON = 2000
+_PROCESS_NAME = "tiletune"
 
 
 class CallFailed(Exception):
@@ -39,6 +41,8 @@ def start_fork_server() -> None:
     """Returns at once. Call it from the main thread: the server and all its forks end with the calling thread."""
     multiprocessing.set_forkserver_preload(["tiletune.tuner.preload"])
     multiprocessing.forkserver.ensure_running()
+    # At exit multiprocessing sends its children SIGTERM, which they ignore, and waits for them.
+    atexit.register(_kill_all)
 
 
 def explain(error: BaseException) -> str:
@@ -81,7 +85,7 @@ class Disposable:
         ours, theirs = context.Pipe()
         log = tempfile.NamedTemporaryFile(prefix="tiletune-", suffix=".log", delete=False)  # noqa: SIM115
         process = context.Process(target=_serve, args=(theirs, log.name, dict(os.environ), *self._recipe))
-        process.daemon = True
+        process.daemon, process.name = True, _PROCESS_NAME
         process.start()
         theirs.close()
         self._running, self._ready = (process, ours, log), False
@@ -149,6 +153,12 @@ def _kill(process: BaseProcess) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
+
+
+def _kill_all() -> None:
+    for process in multiprocessing.active_children():
+        if process.name == _PROCESS_NAME:
+            _kill(process)
 
 
 def _obituary(process: BaseProcess, log: IO[bytes]) -> str:

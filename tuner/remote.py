@@ -8,7 +8,7 @@ from typing import Any
 
 from tiletune.client import service
 from tiletune.core import limits, wire
-from tiletune.core.errors import Unavailable
+from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import Lease, Offer
 from tiletune.core.records import Finals, Problem, Run, Trial, Winner
@@ -18,15 +18,16 @@ from tiletune.tuner.outbox import Outbox
 
 REQUEST_SECONDS = 10.0
 LAST_WORDS_SECONDS = 3.0
+MOST_OWN_FAILURES = 10
 
 
 class Remote:
     """Results, and the end of a lease, go through the outbox. Once `stop` is set, delivery is awaited only briefly."""
 
     def __init__(self, url: str, stop: threading.Event) -> None:
-        self._url, self._stop = url, stop
+        self._url, self._stop, self._own_failures = url, stop, 0
         name = hashlib.sha256(url.rstrip("/").encode(errors="replace")).hexdigest()[:16]
-        self._outbox = Outbox(data_folder() / "outbox" / name, self._post)
+        self._outbox = Outbox(data_folder() / "outbox" / name, self._deliver)
 
     def enrol(self, offer: Offer) -> None:
         self._post("enrol", {"offer": offer})
@@ -73,6 +74,18 @@ class Remote:
     def _post(self, route: str, body: dict[str, Any]) -> Any:
         return service.call(self._url, "POST", f"/v1/work/{route}", body, REQUEST_SECONDS)
 
+    def _deliver(self, route: str, body: dict[str, Any]) -> Any:
+        """An upload that keeps failing while the service answers others is given up, as it blocks all behind it."""
+        failures, self._own_failures = self._own_failures, 0
+        try:
+            return self._post(route, body)
+        except Unavailable as error:
+            self.renew("")
+            if failures >= MOST_OWN_FAILURES:
+                raise BadInput(f"{error}, though it answers other requests") from error
+            self._own_failures = failures + 1
+            raise
+
     def _ask(self, kind: Any, route: str, **body: Any) -> Any:
         return self._revive(kind, self._post(route, body))
 
@@ -80,7 +93,7 @@ class Remote:
         try:
             return wire.revive(kind, answer)
         except (TypeError, ValueError, AttributeError) as error:
-            raise Unavailable(f"{self._url} did not answer as a tiletune service does; check the URL") from error
+            raise service.not_our_service(self._url) from error
 
     def _await(self, outcome: Future[Any]) -> Any:
         while not self._stop.is_set() and not outcome.done():

@@ -188,7 +188,7 @@ class Sweep:
         )
 
     def _record(self, trial: Trial) -> Trial:
-        trial = self._complete(trial)
+        trial = dataclasses.replace(self._complete(trial), overrules=self._ledger.overrules(trial))
         self._results.add_trials(self._problem, self._run, [trial])
         self._ledger.note(trial)
         self._measured += 1

@@ -13,7 +13,7 @@ from tiletune.core.jobs import Lease, Offer
 from tiletune.core.results import Dispatcher, Results
 from tiletune.core.values import describe
 from tiletune.tuner.attempt import Attempts, patiently
-from tiletune.tuner.processes import Stopped, explain
+from tiletune.tuner.processes import START_SECONDS, Stopped, explain
 from tiletune.tuner.shapes import valid_shape
 from tiletune.tuner.sweep import Options
 from tiletune.tuner.tuner import Tuner
@@ -26,8 +26,13 @@ log = logging.getLogger("tiletune.worker")
 
 
 class Worker:
-    def __init__(self, dispatcher: Dispatcher, new_tuner: Callable[[Results], Tuner], stop: threading.Event) -> None:
-        self._dispatcher, self._stop, self._attempts = dispatcher, stop, Attempts(dispatcher, stop)
+    """`trial_seconds` is the tuner's time limit. Code that hangs outside that limit lets the lease lapse."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, new_tuner: Callable[[Results], Tuner], stop: threading.Event, trial_seconds: float
+    ) -> None:
+        self._dispatcher, self._stop, self._is_enrolled = dispatcher, stop, False
+        self._attempts = Attempts(dispatcher, stop, stall_seconds=2 * (START_SECONDS + trial_seconds))
         self.tuner = new_tuner(self._attempts)
         self._tunables: Mapping[str, Tunable] = {}
 
@@ -36,7 +41,9 @@ class Worker:
         self._tunables, told = tunables, False
         while True:
             try:
-                return self._dispatcher.enrol(self._offer())
+                self._dispatcher.enrol(self._offer())
+                self._is_enrolled = True
+                return
             except Unavailable as error:
                 if not waits:
                     raise
@@ -44,28 +51,37 @@ class Worker:
                     log.warning("%s; this worker keeps trying", error)
                     told = True
             if self._stop.wait(POLL_SECONDS[1]):
-                return None
+                return
 
-    def run(self, until_idle: bool, after_shape: Callable[[Device], None]) -> None:
+    def run(self, until_idle: bool, share: Callable[[Device], None]) -> None:
+        """`share` is called whenever the winners may have changed."""
         machine = self.tuner.machine
         log.info("worker %s ready on %s for %s", machine.run.id, machine.device.name, ", ".join(self._tunables))
         last_busy = time.monotonic()
         try:
             while not self._stop.is_set():
-                if lease := patiently(self._claim, self._stop):
-                    self._work_on(lease, after_shape)
+                if lease := patiently(self._claim, self._stop, also_denied=not until_idle):
+                    self._work_on(lease, share)
                     last_busy = time.monotonic()
                 elif until_idle:
                     return
                 else:
+                    with contextlib.suppress(Unavailable):
+                        share(machine.device)
                     if (idle := time.monotonic() - last_busy) > REST_AFTER_SECONDS:
                         self.tuner.rest()
                     self._stop.wait(min(POLL_SECONDS[0] + idle / 20, POLL_SECONDS[1]))
         except Stopped:
             pass
         finally:
+            self.leave()
+
+    def leave(self) -> None:
+        """Hands its shape back. Any thread may call it."""
+        if self._is_enrolled:
+            self._is_enrolled = False
             with contextlib.suppress(TiletuneError):  # The lease then lapses.
-                self._dispatcher.leave(machine.run.id)
+                self._dispatcher.leave(self.tuner.machine.run.id)
 
     def _offer(self) -> Offer:
         machine, tunables = self.tuner.machine, self._tunables.values()
@@ -82,7 +98,7 @@ class Worker:
             self._dispatcher.enrol(self._offer())
             return self._dispatcher.claim(self.tuner.machine.run.id)
 
-    def _work_on(self, lease: Lease, after_shape: Callable[[Device], None]) -> None:
+    def _work_on(self, lease: Lease, share: Callable[[Device], None]) -> None:
         with self._attempts.holding(lease):
             try:
                 error = self._tune(lease)
@@ -92,15 +108,14 @@ class Worker:
                 )
                 return
             with contextlib.suppress(Unavailable):
-                after_shape(self.tuner.machine.device)
+                share(self.tuner.machine.device)
             patiently(lambda: self._dispatcher.finish(lease.token, error), self._stop)
 
     def _tune(self, lease: Lease) -> str | None:
         """Returns why the shape failed, if it did."""
         tunable = self._tunables[lease.kernel]
-        unknown = set(lease.defaulted) - {axis.name for axis in tunable.axes}
         try:
-            shape = valid_shape(tunable, {name: value for name, value in lease.shape.items() if name not in unknown})
+            shape = valid_shape(tunable, lease.shape)
             winner = self.tuner.tune(tunable, shape, Options(budget=lease.budget), self._attempts).winner
         except (Stopped, Unfit):
             raise

@@ -1,6 +1,7 @@
 """A task per shape of a job; workers, misses, pins and withdrawn runs; changed slots and counts of trials."""
 
 import json
+import uuid
 
 import sqlalchemy as sa
 from alembic import op
@@ -20,6 +21,7 @@ def upgrade() -> None:
         sa.Column("run_id", sa.Text(), nullable=False),
         sa.Column("device_id", INTEGER, nullable=False),
         sa.Column("builds", sa.JSON(), nullable=False),
+        sa.Column("specs", sa.JSON(), nullable=False),
         sa.Column("seen_at", sa.DateTime(), nullable=False),
         sa.Column("absent_at", sa.DateTime(), nullable=False),
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name=op.f("fk_workers_run_id")),
@@ -46,6 +48,12 @@ def _upgrade_results() -> None:
     op.add_column("runs", sa.Column("host", sa.Text(), nullable=False, server_default=""))
     op.add_column("runs", sa.Column("withdrawn", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.add_column("trials", sa.Column("late", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("trials", sa.Column("overrules", sa.Boolean(), nullable=False, server_default=sa.true()))
+    op.add_column("faults", sa.Column("excused_by", sa.Text(), nullable=True))
+    op.add_column("faults", sa.Column("excused", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("revision", sa.Column("store_id", sa.Text(), nullable=False, server_default=""))
+    op.execute(f"UPDATE revision SET store_id = '{uuid.uuid4().hex}'")
+    op.add_column("winners", sa.Column("suspended", sa.Boolean(), nullable=False, server_default=sa.false()))
     op.add_column("winners", sa.Column("run_id", sa.Text(), nullable=True))
     op.execute(
         "UPDATE winners SET run_id = (SELECT min(trials.run_id) FROM trials"
