@@ -62,7 +62,7 @@ def fill(store: Store, winners: int) -> list[Problem]:
     chance, numbered = random.Random(0), enumerate(slots.items(), 1)
     while batch := list(itertools.islice(numbered, 1000)):
         with store.database.writing() as session:
-            device_ids = {device: rows.device_row(session, device).id for device in DEVICES}
+            device_ids = {device: rows.device_id(session, device) for device in DEVICES}
             tables: dict[type, list[dict[str, object]]] = {ProblemRow: [], FinalsRow: [], TrialRow: [], WinnerRow: []}
             rows.run_row(session, RUN)
             for number, (slot, problem) in batch:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import operator
 import os
 import random
 import re
@@ -33,9 +34,9 @@ from tiletune.tuner.remote import Remote
 
 TOKEN = "load-test"
 SHAPES = 10_000
-ROUNDS, ROUND_SECONDS, CONNECTIONS = 3, 4, 32
-SNAPSHOT_CLIENTS = 200
-BATCHES, BATCH = 200, 100
+ROUNDS, ROUND_SECONDS, CONNECTIONS = 9, 2, 32
+SNAPSHOT_CLIENTS, RUSH_SECONDS = 200, 4
+BATCHES, BATCH = 50, 100
 # A worker on an H200 with every binary cached takes over 2 s for a shape of 64 configs.
 UPLOADED_TRIALS, UPLOAD_SECONDS = 64, 1.0
 
@@ -61,8 +62,8 @@ def lookups(view: View, tuned: Sequence[Problem], match: Match, file: Path) -> P
     return file
 
 
-def wrk(url: str, paths: Path, connections: int = CONNECTIONS) -> dict[str, float]:
-    options = ["-t1", f"-c{connections}", f"-d{ROUND_SECONDS}s", "-H", f"Authorization: Bearer {TOKEN}"]
+def wrk(url: str, paths: Path, connections: int = CONNECTIONS, seconds: int = ROUND_SECONDS) -> dict[str, float]:
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "-H", f"Authorization: Bearer {TOKEN}"]
     script = Path(__file__).with_name("cycle.lua")
     result: dict[str, float] = run_json(["wrk", *options, "-s", str(script), url, "--", str(paths)], os.environ, 60)[0]
     if result["errors"]:
@@ -115,7 +116,7 @@ def snapshot_rush(url: str, paths: Path, encoding: str) -> dict[str, float]:
         return time.monotonic() - started, size
 
     with ThreadPoolExecutor(SNAPSHOT_CLIENTS + 1) as threads:
-        looking = threads.submit(wrk, url, paths, 4)
+        looking = threads.submit(wrk, url, paths, 4, RUSH_SECONDS)
         time.sleep(0.2)
         fetches = [threads.submit(fetch) for _ in range(SNAPSHOT_CLIENTS)]
         seconds, size = max(each.result() for each in fetches)
@@ -155,7 +156,7 @@ def measure(database: str, winners: int, folder: Path) -> dict[str, Any]:
             "rates": rates,
             "rushes": rushes,
             "peak_mb": int(peak) * 1024 / 1e6,
-            "stored": trials_per_second(store.add_trials, 10),
+            "stored": statistics.median(trials_per_second(store.add_trials, 10 + turn) for turn in range(ROUNDS)),
         }
 
 
@@ -163,7 +164,9 @@ def column(found: dict[str, Any]) -> dict[str, str]:
     rates = {name: statistics.median(each) for name, each in found["rates"].items()}
     cells = {"empty route, per second": f"{rates.pop('empty'):,.0f}"}
     for name, rate in rates.items():
-        cells[f"`{name}` lookups"] = f"{rate:,.0f} ({rate / statistics.median(found['rates']['empty']):.0%})"
+        # Paired by round, as the machine's speed drifts.
+        share = statistics.median(map(operator.truediv, found["rates"][name], found["rates"]["empty"]))
+        cells[f"`{name}` lookups"] = f"{rate:,.0f} ({share:.0%})"
     for name, rush in found["rushes"].items():
         cells[f"snapshots, {name}: size, last client"] = (
             f"{rush['bytes'] / 1e6:.2f} MB, {rush['last_client_seconds']:.1f} s"

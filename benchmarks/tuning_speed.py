@@ -23,6 +23,7 @@ from tiletune.tuner.sweep import Options
 from tiletune.tuner.tuner import Tuner
 
 SDD = {"mode": "sdd", "block": 64, "m": 4096, "n": 4096, "k": 4096, "density": 0.25, "dtype": "bfloat16"}
+TUNE_SDD = [*TILETUNE, "tune", "blocksparse", *describe(SDD).split(), "--strategy", "exhaustive", "--json"]
 LATER_SHAPES = [{"density": 0.1}, {"density": 0.5}, {"m": 2048, "n": 2048}, {"k": 1024}]
 REPEATED = [
     ("swiglu", {"rows": 128, "width": 5760, "dtype": "bfloat16"}),
@@ -39,8 +40,7 @@ def tune_with(tuner: str, environment: dict[str, str]) -> dict[str, Any]:
             [sys.executable, "-m", "benchmarks.peer_tuners", tuner, json.dumps(SDD)], environment, PEER_SECONDS
         )
         return {**found, "seconds": seconds}
-    command = [*TILETUNE, "tune", "blocksparse", *describe(SDD).split(), "--strategy", "exhaustive", "--json"]
-    found, seconds = run_json(command, environment)
+    found, seconds = run_json(TUNE_SDD, environment)
     (result,) = found["results"]
     return {"config": result["config"], "tried": sum(result["trials"].values()), "seconds": seconds}
 
@@ -90,6 +90,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, tunings, failures = Path(name), {}, []
+        # Else the first tuner alone would wait for the disk to deliver torch, Triton and the compilers.
+        run_json([*TUNE_SDD, "--budget", "1"], empty_state(folder / "discarded"))
         for tuner in ["tiletune", *arguments.peers]:
             try:
                 tunings[tuner] = tune_with(tuner, empty_state(folder / tuner))

@@ -40,7 +40,7 @@ def check_values(what: str, values: Mapping[str, object]) -> None:
     check_count(f"values in a {what}", values, MOST_VALUES)
     for name, value in values.items():
         check_name(f"a name in a {what}", name)
-        if not _is_scalar(value):
+        if type(value) is not int and not _is_scalar(value):
             raise BadInput(f"{name!r} of a {what} must be a finite number, a boolean or short text, not {value!r:.60}")
 
 

@@ -10,11 +10,12 @@ Shape: TypeAlias = dict[str, Any]
 Config: TypeAlias = dict[str, Any]
 
 LONGEST_TEXT = 200
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
 def canonical(value: object) -> str:
     """JSON text that is equal for equal values, so that it can be a key."""
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return _CANONICAL.encode(value)
 
 
 def spell(value: Scalar) -> str:

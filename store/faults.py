@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from tiletune.core.records import Status
 from tiletune.store import rows
 from tiletune.store.models import FaultRow, ProblemRow
+
+_OF_PROBLEM = select(FaultRow).filter_by(problem_id=bindparam("problem"))
 
 
 class Finding(NamedTuple):
@@ -38,13 +40,14 @@ def verdict(known: tuple[str, str] | None, finding: Finding) -> tuple[str, str] 
 
 def note(session: Session, problem: ProblemRow, findings: Iterable[Finding]) -> set[str]:
     """Returns the configs that were at fault."""
-    known = {row.config: row for row in session.scalars(select(FaultRow).filter_by(problem_id=problem.id))}
+    known = {row.config: row for row in session.scalars(_OF_PROBLEM, {"problem": problem.id})}
     verdicts: dict[str, tuple[str, str] | None] = {key: (row.status, row.check_hash) for key, row in known.items()}
     faulted = set()
     for finding in findings:
-        verdicts[finding.config] = verdict(verdicts.get(finding.config), finding)
         if finding.is_fault:
             faulted.add(finding.config)
+        if finding.config in faulted or finding.config in known:
+            verdicts[finding.config] = verdict(verdicts.get(finding.config), finding)
     changed = False
     for config, outcome in verdicts.items():
         changed |= record(session, problem.id, config, known.get(config), outcome, anew=config in faulted)

@@ -6,9 +6,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
+from tiletune.core import wire
 from tiletune.core.device import Device
 from tiletune.core.records import Build, Fault, Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.spec import KernelSpec
@@ -23,6 +24,14 @@ from tiletune.store.models import (
     RunRow,
     TrialRow,
     WinnerRow,
+)
+
+# Built once: every upload runs them, and building one takes longer than running it.
+_DEVICE_ID = select(DeviceRow.id).filter_by(
+    **{name: bindparam(name) for name in ("key", "arch", "multiprocessors", "shared_memory", "l2_bytes")}
+)
+_PROBLEM = select(ProblemRow).filter_by(
+    **{name: bindparam(name) for name in ("kernel", "device_id", "triton", "source", "shape")}
 )
 
 
@@ -44,26 +53,26 @@ def raise_revision(session: Session, slot: str | None = None) -> int:
     return revision
 
 
-def device_row(session: Session, device: Device) -> DeviceRow:
-    facts = {name: value for name, value in dataclasses.asdict(device).items() if name != "name"}
-    row = session.scalar(select(DeviceRow).filter_by(key=device.key, **facts))
-    if row is None:
-        session.add(row := DeviceRow(key=device.key, name=device.name, **facts))
-        session.flush()
-        raise_revision(session)
-    return row
+def device_id(session: Session, device: Device) -> int:
+    facts = {name: value for name, value in wire.fields_of(device).items() if name != "name"} | {"key": device.key}
+    if (known := session.connection().scalar(_DEVICE_ID, facts)) is not None:
+        return int(known)
+    session.add(row := DeviceRow(name=device.name, **facts))
+    raise_revision(session)
+    session.flush()
+    return row.id
 
 
 def problem_row(session: Session, spec: KernelSpec, problem: Problem) -> ProblemRow:
     identity = {
         "kernel": problem.kernel,
-        "device_id": device_row(session, problem.device).id,
+        "device_id": device_id(session, problem.device),
         "triton": problem.build.triton,
         "source": problem.build.source,
+        "shape": canonical(problem.shape),
     }
-    row = session.scalar(select(ProblemRow).filter_by(**identity, shape=canonical(problem.shape)))
-    if row is None:
-        session.add(row := ProblemRow(**identity, shape=canonical(problem.shape), slot=slot_of(spec, problem)))
+    if (row := session.scalar(_PROBLEM, identity)) is None:
+        session.add(row := ProblemRow(**identity, slot=slot_of(spec, problem)))
         session.flush()
     return row
 
@@ -92,8 +101,8 @@ def trial_columns(trial: Trial) -> dict[str, Any]:
         "samples_us": trial.samples_us,
         "method": storable(trial.method),
         "cache": storable(trial.cache),
-        "bytes": trial.bytes,
-        "flops": trial.flops,
+        "bytes": None if trial.bytes is None else float(trial.bytes),
+        "flops": None if trial.flops is None else float(trial.flops),
         "shared_memory": trial.shared_memory,
         "reason": storable(trial.reason),
         "disturbed": storable(trial.disturbed),

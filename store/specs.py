@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
 from tiletune.core import limits, snapshot
@@ -14,6 +14,8 @@ from tiletune.core.values import canonical
 from tiletune.store import rows
 from tiletune.store.models import KernelRow
 
+_SPEC = select(KernelRow.spec).filter_by(name=bindparam("kernel"))
+
 
 def known(session: Session) -> dict[str, KernelSpec]:
     """The built-in kernels are known before any worker has registered them."""
@@ -22,9 +24,9 @@ def known(session: Session) -> dict[str, KernelSpec]:
 
 
 def registered(session: Session, kernel: str) -> KernelSpec:
-    if (row := session.get(KernelRow, kernel)) is None:
+    if (text := session.connection().scalar(_SPEC, {"kernel": kernel})) is None:
         raise unknown_kernel(kernel, session.scalars(select(KernelRow.name)))
-    return parse(row.spec)
+    return parse(text)
 
 
 def register(session: Session, spec: KernelSpec, keep_wider: bool = False) -> None:

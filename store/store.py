@@ -35,7 +35,7 @@ class Store:
     def register(self, device: Device, kernels: Sequence[KernelSpec]) -> None:
         limits.check_device(device)
         with self.database.writing() as session:
-            rows.device_row(session, device)
+            rows.device_id(session, device)
             for spec in kernels:
                 specs.register(session, spec)
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, func, insert, select, update
+from sqlalchemy import ColumnElement, Select, bindparam, func, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from tiletune.core import limits
@@ -18,6 +18,7 @@ from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.results import History
 from tiletune.core.values import Config, canonical
 from tiletune.store import faults, rows, specs, winners
+from tiletune.store.bulk import insert_new_trials
 from tiletune.store.database import clock
 from tiletune.store.models import DeviceRow, FinalsRow, ProblemRow, RunRow, TallyRow, TrialRow
 
@@ -25,6 +26,8 @@ HINTING_PROBLEMS = 3
 HINTS_PER_PROBLEM = 4
 # A hint costs one trial, so it may come from farther away than a served config.
 HINTING_RATIO = 8
+
+_COUNT = update(TallyRow).filter_by(status=bindparam("of")).values(trials=TallyRow.trials + bindparam("more"))
 
 
 class StoredTrial(NamedTuple):
@@ -50,11 +53,7 @@ class Upload:
 
     def add_trials(self, trials: Sequence[Trial], finals_id: int | None = None) -> int:
         """Returns how many were new."""
-        session, distinct = self._session, {trial.id: trial for trial in trials}
-        for known in session.scalars(select(TrialRow.uid).where(TrialRow.uid.in_(distinct))):
-            del distinct[known]
-        if not distinct:
-            return 0
+        session, distinct = self._session, {trial.id: rows.trial_columns(trial) for trial in trials}
         shared: dict[str, Any] = {
             "created_at": clock(session),
             "problem_id": self._problem.id,
@@ -62,14 +61,15 @@ class Upload:
             "finals_id": finals_id,
             "late": self._late,
         }
-        new = [rows.trial_columns(trial) | shared for trial in distinct.values()]
-        session.connection().execute(insert(TrialRow), new)
+        added = insert_new_trials(session.connection(), list(distinct.values()), shared)
+        new = [row for uid, row in distinct.items() if uid in added]
         for status, count in Counter(row["status"] for row in new).items():
-            session.connection().execute(
-                update(TallyRow).filter_by(status=status).values(trials=TallyRow.trials + count)
-            )
+            session.connection().execute(_COUNT, {"of": status, "more": count})
         if not self._run.withdrawn:
-            findings = (faults.Finding(*(row[name] for name in faults.Finding._fields)) for row in new)
+            findings = (
+                faults.Finding(row["config"], row["status"], row["check_hash"], self._late, row["overrules"])
+                for row in new
+            )
             winners.withdraw(session, self._problem.slot, faults.note(session, self._problem, findings))
         return len(new)
 

@@ -43,7 +43,7 @@ def enrol(session: Session, offer: Offer, seconds: float) -> None:
     session.merge(
         WorkerRow(
             run_id=rows.run_row(session, offer.run).id,
-            device_id=rows.device_row(session, offer.device).id,
+            device_id=rows.device_id(session, offer.device),
             builds=builds,
             specs=texts,
             seen_at=clock(session),

@@ -1,6 +1,7 @@
 """Trials, winners and faults, on both databases."""
 
 import dataclasses
+from datetime import timedelta
 
 import pytest
 from sqlalchemy import text
@@ -10,7 +11,7 @@ from tiletune.client import Client, disk_cache
 from tiletune.core import snapshot
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
-from tiletune.core.records import Finals, Status, Trial
+from tiletune.core.records import Finals, Status, Trial, now
 
 pytestmark = pytest.mark.usefixtures("either_database")
 
@@ -19,11 +20,13 @@ A, B = {"BLOCK": 2}, {"BLOCK": 3}
 
 def test_trials_come_back_as_they_went_in_and_only_once(store):
     store.register(H200, [SPECS["swiglu"]])
-    trials = [timed(A, 1.5, 2.5), Trial({"x": "'); DROP TABLE trials; --"}, Status.CRASH, reason="boom")]
+    exact = dataclasses.replace(timed(A, 0.1 + 0.2, 1e9 / 3), bytes=2**70, flops=1e-7 / 3, disturbed='é😀 "%s" \\u0000')
+    trials = [exact, Trial({"x": "'); DROP TABLE trials; --"}, Status.CRASH, reason="boom")]
     for _ in range(2):
         store.add_trials(problem(), RUN, trials)
     assert store.history(problem()).trials == trials
     assert store.history(problem(rows=100)).trials == []
+    assert abs(store.list_trials(0, 1)[0].created_at - now()) < timedelta(minutes=10)
     assert {status: count for status, count in store.count_trials().items() if count} == {"ok": 1, "crash": 1}
 
 
