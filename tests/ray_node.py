@@ -1,4 +1,4 @@
-"""A Ray node with one declared GPU, on loopback. Usage: ray_node.py head|worker PORT"""
+"""A Ray node with declared GPUs, on loopback. Usage: ray_node.py head|worker PORT GPUS"""
 
 import signal
 import sys
@@ -16,7 +16,7 @@ if __name__ == "__main__":
     assert callable(Node.start_api_server)
     is_head, port = sys.argv[1] == "head", int(sys.argv[2])
     place = {"gcs_server_port": port} if is_head else {"gcs_address": f"127.0.0.1:{port}"}
-    resources = {"num_gpus": 1, "num_cpus": 0, "object_store_memory": 80 * 2**20}
+    resources = {"num_gpus": int(sys.argv[3]), "num_cpus": 0, "object_store_memory": 80 * 2**20}
     settings = RayParams(node_ip_address="127.0.0.1", include_dashboard=False, no_monitor=True, **place, **resources)
     node = QuietNode(settings, head=is_head)
     print("ready", flush=True)

@@ -206,3 +206,11 @@ def test_metrics_count_lookups_trials_and_the_queue(http):
 )
 def test_a_body_that_cannot_be_parsed_is_refused(http, body):
     assert http.post("/v1/jobs", content=body, headers={"Content-Type": "application/json"}).status_code in (400, 422)
+
+
+def test_a_full_queue_and_a_body_of_unknown_length_are_refused(store):
+    with service() as http:
+        many = {**JOB, "shapes": [shape(rows=rows) for rows in range(1, 1001)]}
+        statuses = [http.post("/v1/jobs", json={**many, "budget": budget}).status_code for budget in range(1, 12)]
+        assert statuses == [201] * 10 + [429]
+        assert http.post("/v1/jobs", content=iter([b"{}"])).status_code == 411

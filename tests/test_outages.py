@@ -16,7 +16,7 @@ import pytest
 from tests.conftest import new_postgres
 from tests.postgres import free_port
 from tests.processes import COMMAND, eventually, service
-from tests.records import H200, crown, shape
+from tests.records import H200, crown, enrolled, shape, submit
 from tiletune.core import snapshot
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
@@ -141,3 +141,12 @@ def test_lookups_outlast_the_database():
             crown(store, {"BLOCK": 3})
             eventually(lambda: http.get("/v1/best", params=ASKED).json()["config"] == {"BLOCK": 3}, 30)
         store.database.close()
+
+
+def test_a_lease_that_ran_out_while_no_service_was_up_is_kept(either_database):
+    with contextlib.closing((store := Store(lease_seconds=-1)).database):
+        submit(store)
+        lease, other = store.claim(enrolled(store).id), enrolled(store)
+        with service() as http:
+            assert http.post("/v1/work/claim", json={"worker": other.id}).json() is None
+            assert http.post("/v1/work/renew", json={"token": lease.token}).json() is True

@@ -39,8 +39,8 @@ def kill(processes):
 
 
 @contextlib.contextmanager
-def node(role, port):
-    command = [sys.executable, Path(__file__).with_name("ray_node.py"), role, str(port)]
+def node(role, port, gpus):
+    command = [sys.executable, Path(__file__).with_name("ray_node.py"), role, str(port), str(gpus)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline() == "ready\n"
@@ -71,11 +71,11 @@ def test_workers_follow_the_nodes_and_a_killed_nodes_shape_is_finished(store, mo
         monkeypatch.setenv("RAY_TMPDIR", stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         guarded = os.environ | {"TILETUNE_WORKER_TOKENS": "secret"}
         http = stack.enter_context(service("serve", "--lease-seconds", 8, env=guarded))
-        head = stack.enter_context(node("head", port))
-        words = ["worker", "--ray", address, "--url", http.url, *TOYS]
+        head = stack.enter_context(node("head", port, 1))
+        words = ["worker", "--ray", address, "--max-gpus", 2, "--url", http.url, *TOYS]
         driver = stack.enter_context(started(*words, env=os.environ | {"TILETUNE_TOKEN": "secret"}))
         eventually(lambda: len(present()) == 1)
-        second = stack.enter_context(node("worker", port))
+        second = stack.enter_context(node("worker", port, 2))
         eventually(lambda: len(present()) == 2)
         for process in (*family(head), *family(second), *family(driver)):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -84,6 +84,7 @@ def test_workers_follow_the_nodes_and_a_killed_nodes_shape_is_finished(store, mo
 
         job = store.queue.submit(JobRequest("leisurely", "interpreter", [{"n": 64}, {"n": 4096}], 6))
         eventually(lambda: store.queue.depth().running_shapes == 2)
+        assert (len(present()), len(workers_of(second))) == (2, 1)
         kill(family(second))
         eventually(lambda: store.queue.job(job.id).state == "done" and len(present()) == 1)
 
