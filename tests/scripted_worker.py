@@ -1,8 +1,10 @@
 """The real worker loop, outbox and HTTP client around a tuner that makes its timings up, so that many fit on a CPU.
 
 Usage: python -m tests.scripted_worker URL SEED JOURNAL. The journal gets the id of each trial once it is acknowledged.
+Once JOURNAL.closing exists, the worker exits as soon as it has no work and nothing left to deliver.
 """
 
+import os
 import random
 import sys
 import threading
@@ -21,6 +23,16 @@ TRIALS_PER_SHAPE = 5
 
 class Stuttering(Remote):
     """Sends some requests twice, and loses some answers."""
+
+    def __init__(self, url, stop, closing):
+        super().__init__(url, stop)
+        self._closing = closing
+
+    def claim(self, worker):
+        is_closing, lease = self._closing.exists(), super().claim(worker)
+        if is_closing and lease is None and not self._outbox._messages:
+            os._exit(0)
+        return lease
 
     def _post(self, route, body):
         answer, luck = super()._post(route, body), random.random()
@@ -57,9 +69,8 @@ def main(url, seed, journal):
         name=spec.name, spec=spec, axes=spec.axes, build=own.builds[spec.name], check_shape=lambda shape: None
     )
     with Path(journal).open("a") as lines:
-        worker = Worker(
-            Stuttering(url, stop), lambda results: ScriptedTuner(results, own, lines), stop, trial_seconds=1
-        )
+        remote = Stuttering(url, stop, Path(journal).with_suffix(".closing"))
+        worker = Worker(remote, lambda results: ScriptedTuner(results, own, lines), stop, trial_seconds=1)
         worker.enrol({spec.name: tunable}, waits=True)
         worker.run(until_idle=False, share=lambda device: None)
 

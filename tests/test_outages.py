@@ -57,6 +57,11 @@ class Fleet:
             self._server.crash()
             self._server.start()
 
+    def close(self):
+        """Returns the exit codes. A thawed worker still adds trials after the last job has ended."""
+        self.journal.with_suffix(".closing").touch()
+        return [worker.wait(180) for worker in self.workers]
+
     def _is_serving(self):
         with contextlib.suppress(httpx.TransportError):
             return httpx.get(f"{self.url}/healthz", trust_env=False).is_success
@@ -97,10 +102,11 @@ def test_every_job_ends_once_and_no_acknowledged_trial_is_lost_or_doubled(kind, 
         for number, blow in enumerate(blows, 1):
             eventually(lambda: ended() >= number * JOBS // (len(blows) + 4))  # noqa: B023
             blow(chance.randrange(WORKERS))
-        eventually(lambda: ended() == JOBS and not list(data_folder().glob("outbox/*/*/*.json")))
+        eventually(lambda: ended() == JOBS)
+        assert fleet.close() == [0] * WORKERS
+        assert (ended(), list(data_folder().glob("outbox/*/*/*.json"))) == (JOBS, [])
 
         stored = store.list_trials(0, 10**6)
-        assert [worker.poll() for worker in fleet.workers] == [None] * WORKERS
         assert set(fleet.journal.read_text().split()) <= {each.trial.id for each in stored}
         marks = Counter(each.trial.config["mark"] for each in stored if "mark" in each.trial.config)
         assert (set(marks.values()), sum(store.count_trials().values())) == ({1}, len(stored))
