@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.types import ASGIApp
 
-from tiletune.api import jobs, listings, lookups, monitoring, overrides, status_page, work
+from tiletune.api import exports, jobs, listings, lookups, monitoring, overrides, status_page, work
 from tiletune.api.access import Access, Role
 from tiletune.api.state import State
 from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError
@@ -53,7 +53,7 @@ def create_app(store: Store, tokens: Mapping[str, Role]) -> ASGIApp:
     app.state.tiletune = state
     for kind in (TiletuneError, RequestValidationError, RecursionError):
         app.add_exception_handler(kind, _refuse)
-    for module in (lookups, listings, jobs, overrides, work, monitoring, status_page):
+    for module in (lookups, listings, exports, jobs, overrides, work, monitoring, status_page):
         app.include_router(module.router)
     if tokens:
         schema = app.openapi()

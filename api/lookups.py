@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tiletune.api.state import Service, State
 from tiletune.core import limits
 from tiletune.core.errors import BadInput
-from tiletune.core.jobs import Miss
 from tiletune.core.lookup import Answer, Match
+from tiletune.core.misses import Miss
 from tiletune.core.spec import LOOKUP_PARAMETERS
 from tiletune.core.view import View
 

@@ -60,4 +60,4 @@ def _encode(revision: int, content: snapshot.Snapshot) -> Encoded:
         digest.update(piece)
         gzipped += deflater.compress(piece)
         size += len(piece)
-    return Encoded(revision, f'"{digest.hexdigest()[:32]}"', bytes(gzipped + deflater.flush()), size)
+    return Encoded(revision, snapshot.etag(digest.hexdigest()), bytes(gzipped + deflater.flush()), size)

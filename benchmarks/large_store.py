@@ -19,7 +19,7 @@ DEVICES = [
 ]
 BUILDS = [Build("3.6.0", "0" * 16), Build("3.9.0", "0" * 16)]
 RUN = Run("load test", "none", "none", "none", "load-test")
-SPECS = {spec.name: spec for spec in snapshot.shipped().kernels}
+SPECS = {spec.name: spec for spec in snapshot.shipped().kernels if spec.name in ("blocksparse", "routing", "swiglu")}
 
 
 def random_shape(chance: random.Random, kernel: str) -> Shape:

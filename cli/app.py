@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from tiletune.cli import best, doctor, fleet, jobs, kernels, replay, serve, tune, worker
+from tiletune.cli import best, doctor, explain, fleet, jobs, kernels, replay, serve, transfer, tune, worker
 from tiletune.cli.output import say
 from tiletune.core.errors import BadInput, TiletuneError
 
@@ -21,6 +21,8 @@ for command in (
     serve.up,
     tune.tune,
     best.best,
+    explain.explain,
+    transfer.export,
     serve.serve,
     worker.worker,
     fleet.workers,
@@ -31,6 +33,7 @@ for command in (
     replay.replay,
 ):
     app.command()(command)
+app.command("import")(transfer.import_)
 app.add_typer(jobs.app, name="jobs")
 
 

@@ -13,7 +13,6 @@ from tiletune.client import service
 from tiletune.client.probe import missing_library, probe
 from tiletune.core.device import INTERPRETER, Device
 from tiletune.core.errors import BadInput
-from tiletune.core.spec import LOOKUP_PARAMETERS
 from tiletune.core.values import describe
 
 REQUEST_SECONDS = 10
@@ -29,9 +28,7 @@ def best(
 ) -> None:
     """Print the config that is served for a shape."""
     url = options.service_url(url, db)
-    values, asked = options.assignments(axes), Device(device) if device else _local_device()
-    if misplaced := sorted(LOOKUP_PARAMETERS & values.keys()):
-        raise BadInput(f"{misplaced[0]!r} is not an axis; `tiletune best --help` lists the options")
+    values, asked = options.axes_only(options.assignments(axes)), Device(device) if device else _local_device()
     if url:
         answer = _ask_service(url, kernel, values, asked)
     else:

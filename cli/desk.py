@@ -5,7 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tiletune.cli import machine, options
-from tiletune.client import disk_cache, service
+from tiletune.client import service
 from tiletune.core import snapshot, wire
 from tiletune.core.errors import unknown_kernel
 from tiletune.core.jobs import JobRequest, JobState
@@ -144,21 +144,14 @@ class DatabaseDesk:
     def pin(self, pin: Pin) -> Document:
         with self._store.current_view() as view:
             self._store.pin(problem := pin.problem(view), pin.config)
-        self._update_cache()
+        machine.update_cache(self._store)
         with self._store.current_view() as view:
             return _document(view.answer_for(problem))
 
     def set_withdrawn(self, worker: str, withdrawn: bool) -> Document:
         outcome = self._store.set_withdrawn(worker, withdrawn)
-        self._update_cache()
+        machine.update_cache(self._store)
         return _document(outcome)
-
-    def _update_cache(self) -> None:
-        """Programs on this machine may be reading the winners from it."""
-        with self._store.current_view() as view:
-            cached = [device for device in view.devices if disk_cache.holds(device, self._store.database.url)]
-        for device in cached:
-            machine.share_winners(self._store, device)
 
 
 def _document(record: object) -> Document:

@@ -10,7 +10,7 @@ from tiletune.cli import options
 from tiletune.cli.desk import Desk, Document, open_desk, spec_of
 from tiletune.cli.output import print_json, print_table, say
 from tiletune.cli.shape_files import read_shapes
-from tiletune.core import grids
+from tiletune.core import grids, snapshot
 from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.jobs import JobRequest, JobState
 from tiletune.core.records import Build
@@ -110,9 +110,12 @@ def cancel(job_id: JobId, url: options.Url = None, db: options.Database = None, 
 
 def only_device(desk: Desk) -> str:
     names = sorted({device["name"] for device in desk.devices()})
-    if len(names) != 1:
+    # The shipped results make devices known that nobody here has.
+    shipped = {winner.problem.device.name for winner in snapshot.shipped().winners}
+    own = {worker["device"] for worker in desk.workers()} | (set(names) - shipped) or names
+    if len(own) != 1:
         raise BadInput(f"name the device with --device; known devices: {', '.join(names) or 'none'}")
-    return str(names[0])
+    return str(next(iter(own)))
 
 
 def _show(desk: Desk, job: Document, wait: bool, as_json: bool) -> None:

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from tiletune.cli.output import say
@@ -64,6 +64,14 @@ def share_winners(store: "Store", device: Device) -> None:
     """Lets programs on this machine use the winners without a service."""
     with store.current_view() as view:
         disk_cache.write(device, store.database.url, snapshot.encode(view.snapshot(device)))
+
+
+def update_cache(store: "Store", also: Collection[str] = ()) -> None:
+    """For the devices whose winners programs on this machine may be reading from it, and the keys in `also`."""
+    with store.current_view() as view:
+        cached = [each for each in view.devices if each.key in also or disk_cache.holds(each, store.database.url)]
+    for device in cached:
+        share_winners(store, device)
 
 
 def winners_sharer(store: "Store") -> Callable[[Device], None]:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tiletune.core.errors import BadInput
+from tiletune.core.spec import LOOKUP_PARAMETERS
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Database = Annotated[
@@ -48,4 +49,10 @@ def assignments(words: Sequence[str] | None) -> dict[str, str]:
         if name in values:
             raise BadInput(f"axis {name!r} is given twice; give it once")
         values[name] = value
+    return values
+
+
+def axes_only(values: dict[str, str]) -> dict[str, str]:
+    if misplaced := sorted(LOOKUP_PARAMETERS & values.keys()):
+        raise BadInput(f"{misplaced[0]!r} is not an axis; --help lists the options")
     return values

@@ -2,9 +2,23 @@
 
 from tiletune.client.client import Client
 from tiletune.client.declaration import Tolerance, Tunable
+from tiletune.client.explanation import Explanation
 from tiletune.client.registry import register
-from tiletune.client.runtime import refresh, resolve
+from tiletune.client.runtime import explain, refresh, resolve
+from tiletune.client.warm_up import precompile
 from tiletune.core.axes import Axis
 from tiletune.core.lookup import Answer
 
-__all__ = ["Answer", "Axis", "Client", "Tolerance", "Tunable", "refresh", "register", "resolve"]
+__all__ = [
+    "Answer",
+    "Axis",
+    "Client",
+    "Explanation",
+    "Tolerance",
+    "Tunable",
+    "explain",
+    "precompile",
+    "refresh",
+    "register",
+    "resolve",
+]

@@ -2,11 +2,12 @@
 
 import os
 
-from tiletune.client import misses, sources
-from tiletune.client.probe import probe
+from tiletune.client import misses
+from tiletune.client.library import Library
+from tiletune.client.probe import is_capturing, probe
 from tiletune.core.device import Device
-from tiletune.core.jobs import Miss
-from tiletune.core.lookup import Answer, Catalog, Match
+from tiletune.core.lookup import Answer, Match, answer_of
+from tiletune.core.misses import Miss
 from tiletune.core.records import Build
 from tiletune.core.values import canonical
 
@@ -16,7 +17,7 @@ class Client:
 
     def __init__(self, url: str | None = None) -> None:
         self.url = url or os.environ.get("TILETUNE_URL")
-        self._catalogs: dict[Device, tuple[Catalog, Device]] = {}
+        self._library = Library(self.url)
 
     def best(
         self,
@@ -29,12 +30,13 @@ class Client:
     ) -> Answer:
         """`device` defaults to this process's GPU. `config` is None where only the kernel's default applies."""
         asked = probe() if device is None else Device(device)
-        if (known := self._catalogs.get(asked)) is None:
-            loaded = sources.load(asked, self.url)
-            known = self._catalogs[asked] = loaded.catalog(), loaded.device
-        catalog, described = known
-        spec = catalog.spec(kernel)
-        answer = next(catalog.candidates(kernel, shape := spec.shape(axes), described, triton, source))
+        shelf = self._library.shelf(asked, may_wait=not is_capturing())
+        spec, described = shelf.spec(kernel), shelf.described(asked, kernel)
+        ranking = shelf.ranking(
+            spec, shape := spec.shape(axes), described, shelf.build(spec, described, triton, source)
+        )
+        sound = (answer_of(match, winner) for match, winner, objection in ranking if objection is None)
+        answer = next(sound, None) or Answer(kernel, Match.DEFAULT)
         # Half a build names no worker.
         if answer.match is not Match.EXACT and (triton is None) == (source is None):
             build = None if triton is None or source is None else Build(triton, source)
@@ -43,5 +45,5 @@ class Client:
 
     def refresh(self) -> None:
         """Makes the next call load the winners again."""
-        self._catalogs = {}
+        self._library = Library(self.url)
         misses.forget()

@@ -1,49 +1,67 @@
 """Snapshots on disk: a file per device and origin, replaced whole, so that a withdrawn winner disappears."""
 
+import contextlib
 import hashlib
 import os
-import tempfile
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
+from tiletune.client.notices import warn
 from tiletune.core import snapshot
 from tiletune.core.device import Device
-from tiletune.core.errors import BadInput
+from tiletune.core.files import replacing
 from tiletune.core.folders import cache_folder
+
+_HEAD_BYTES = 4096
 
 
 def write(device: Device, origin: str, content: bytes) -> None:
     """`origin` is the URL of the service or database that the snapshot came from."""
-    path = _path(device, origin)
     try:
+        path = _path(device, origin)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "draft")
-            draft.write_bytes(content)
-            draft.replace(path)
+        with replacing(path) as file:
+            file.write(content)
     except OSError as error:
-        warnings.warn(f"tiletune cannot write its cache ({error}); set TILETUNE_CACHE to another folder", stacklevel=2)
+        warn(f"tiletune cannot write its cache ({error}); set TILETUNE_CACHE to another folder")
 
 
 def holds(device: Device, origin: str) -> bool:
     return os.access(_path(device, origin), os.F_OK)
 
 
-def read(device: Device, without: str | None = None) -> list[snapshot.Snapshot]:
-    """The snapshots of every origin but `without`. Of several from one database, only the newest."""
-    folder = _path(device, "").parent
-    dated = []
-    for path in sorted(folder.glob("*.json")) if os.access(folder, os.R_OK) else ():
-        if without is None or path != _path(device, without):
-            try:
-                dated.append((path.stat().st_mtime_ns, path, snapshot.decode(path.read_bytes())))
-            except (OSError, BadInput) as error:
-                warnings.warn(f"tiletune ignores the damaged cache file {path}: {error}", stacklevel=2)
-    return list({content.store or path: content for _, path, content in sorted(dated)}.values())
+def held(device: Device, origin: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        return _path(device, origin).read_bytes()
+    return None
+
+
+def files_for(device: Device, without_store: str | None = None) -> list[Path]:
+    """Of each database, the newest snapshot for this device, or else the newest for a similar one."""
+    own = _folder(device)
+    newest: dict[object, Path] = {}
+    for is_own, _, path, head in sorted(_heads(own)):
+        if is_own or (head and head.device and device.is_similar(head.device)):
+            newest[(head and head.store) or path] = path
+    return [path for store, path in newest.items() if store != without_store]
 
 
 def _path(device: Device, origin: str) -> Path:
-    return cache_folder() / "winners" / _digest(device.key) / f"{_digest(origin)}.json"
+    return _folder(device) / f"{_digest(origin)}.json"
+
+
+def _heads(own: Path) -> Iterator[tuple[bool, int, Path, snapshot.Snapshot | None]]:
+    with contextlib.suppress(OSError):
+        for path in own.parent.glob("*/*.json"):
+            try:
+                with path.open("rb") as file:
+                    yield path.parent == own, path.stat().st_mtime_ns, path, snapshot.peek(file.read(_HEAD_BYTES))
+            except OSError:  # Whoever reads it whole reports that.
+                yield path.parent == own, 0, path, None
+
+
+def _folder(device: Device) -> Path:
+    return cache_folder() / "winners" / _digest(device.key)
 
 
 def _digest(text: str) -> str:

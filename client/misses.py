@@ -2,16 +2,16 @@
 
 import atexit
 import itertools
-import logging
 import os
 import sys
 import threading
 from collections.abc import Hashable
 
 from tiletune.client import service
+from tiletune.client.notices import log
 from tiletune.core.errors import Unavailable
-from tiletune.core.jobs import Miss
 from tiletune.core.limits import MOST_MISSES
+from tiletune.core.misses import Miss
 
 MOST_PENDING = 1000
 MOST_REMEMBERED = 16384
@@ -19,8 +19,6 @@ GATHER_SECONDS = 1.0
 LONGEST_PAUSE_SECONDS = 300.0
 EXIT_SECONDS = 1.0
 _REQUEST_SECONDS = 30.0
-
-log = logging.getLogger("tiletune.client")
 
 
 class _Reporter:

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 
 from tiletune.core.device import INTERPRETER, Device, normal_arch
 
@@ -50,6 +51,15 @@ def probe(index: int | None = None) -> Device:
     return _describe_gpu(torch.cuda.current_device() if index is None else index)
 
 
+def index_reader() -> Callable[[], int] | None:
+    """A cheap way to tell which GPU is the current one, where there are several."""
+    if gpu_count() < 2:
+        return None
+    import torch
+
+    return torch.cuda.current_device
+
+
 @functools.cache
 def _describe_gpu(index: int) -> Device:
     import torch
@@ -62,3 +72,9 @@ def _describe_gpu(index: int) -> Device:
         shared_memory=getattr(facts, "shared_memory_per_block_optin", 0) or facts.shared_memory_per_block,
         l2_bytes=facts.L2_cache_size,
     )
+
+
+def is_capturing() -> bool:
+    """Whether this thread is capturing a CUDA graph. It neither imports torch nor opens the GPU."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return bool(cuda and cuda.is_initialized() and cuda.is_current_stream_capturing())

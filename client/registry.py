@@ -2,24 +2,24 @@
 
 import importlib
 import sys
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 from tiletune.client.declaration import Tunable
+from tiletune.client.notices import warn
 from tiletune.core.errors import BadInput, unknown_kernel
 
 ENTRY_POINT_GROUP = "tiletune.kernels"
 
-_tunables: dict[str, Tunable] = {}
+tunables: dict[str, Tunable] = {}
 
 
 def register(tunable: Tunable) -> Tunable:
     """Makes a kernel known by its name in this process."""
-    earlier = _tunables.get(tunable.name)
+    earlier = tunables.get(tunable.name)
     if earlier is not None and earlier.launch.__module__ != tunable.launch.__module__:
         raise BadInput(f"{earlier.launch.__module__} already declares a kernel named {tunable.name!r}; rename one")
-    _tunables[tunable.name] = tunable
+    tunables[tunable.name] = tunable
     return tunable
 
 
@@ -31,24 +31,24 @@ def load_kernels(modules: Iterable[str] = ()) -> dict[str, Tunable]:
         try:
             entry_point.load()
         except Exception as error:  # One broken package must not stop the tuning of the others.
-            warnings.warn(f"tiletune cannot load the kernels of {entry_point.value}: {error!r}", stacklevel=2)
+            warn(f"tiletune cannot load the kernels of {entry_point.value}: {error!r}")
     for module in modules:
         _import_users_module(module)
-    return dict(sorted(_tunables.items()))
+    return dict(sorted(tunables.items()))
 
 
 def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Tunable]:
     """Hashes are read from the source files, so they are taken before anyone can edit those."""
-    tunables = load_kernels(modules)
-    for tunable in tunables.values():
+    loaded = load_kernels(modules)
+    for tunable in loaded.values():
         _ = tunable.build, tunable.check_source
-    return tunables
+    return loaded
 
 
 def find_kernel(name: str, modules: Iterable[str] = ()) -> Tunable:
-    if name not in _tunables and name not in load_kernels(modules):
-        raise unknown_kernel(name, _tunables)
-    return _tunables[name]
+    if name not in tunables and name not in load_kernels(modules):
+        raise unknown_kernel(name, tunables)
+    return tunables[name]
 
 
 def _import_users_module(module: str) -> None:

@@ -1,53 +1,79 @@
 """Launches declared kernels with their served configs. A launch never measures or synchronises."""
 
-import dataclasses
+import logging
 import os
-import warnings
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tiletune.client import misses, sources
+from tiletune.client import misses
+from tiletune.client.choices import Choices
 from tiletune.client.declaration import Tunable
-from tiletune.client.probe import gpu_count, probe
-from tiletune.client.registry import find_kernel
+from tiletune.client.explanation import Explanation, explanation_of
+from tiletune.client.notices import log, warn
+from tiletune.client.probe import index_reader, probe
+from tiletune.client.registry import find_kernel, tunables
+from tiletune.client.ticker import Ticker
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
-from tiletune.core.jobs import Miss
-from tiletune.core.lookup import Answer, Catalog, Match
-from tiletune.core.values import Config, Shape, canonical, describe
+from tiletune.core.lookup import Answer, Match
+from tiletune.core.values import Config, Shape, describe
 
 if TYPE_CHECKING:
     import torch
 
-_MOST_REMEMBERED_SHAPES = 16384
+SHORTEST_PERIOD_SECONDS = 0.1
+LONGEST_PERIOD_SECONDS = 86400 * 365
+
+_choices = Choices()
+_ticker: Ticker | None = None
+_new, _set = object.__new__, object.__setattr__
 
 
-class _Memory:
-    """What this process has settled on. Threads may race to fill an entry; `setdefault` makes them agree."""
+def refresh(every: float | None = None) -> None:
+    """Makes later launches load the winners again. Captured graphs keep their configs.
 
-    def __init__(self) -> None:
-        self.loaded: dict[tuple[Device, str | None], sources.Loaded] = {}
-        self.catalogs: dict[tuple[Tunable, Device, str | None], Catalog] = {}
-        self.by_bucket: dict[tuple[Tunable, Device, str], Sequence[Answer]] = {}
-        self.by_shape: dict[tuple[Any, ...], Answer] = {}
-        self.refused: set[tuple[Any, ...]] = set()
-
-
-_memory = _Memory()
-
-
-def refresh() -> None:
-    """Makes later launches load the winners again. Captured graphs keep their configs."""
-    global _memory
-    _memory = _Memory()
+    With `every`, a background thread also reloads them each time that many seconds have passed. 0 stops it.
+    """
+    global _choices, _ticker
+    if every is not None:
+        if every and not SHORTEST_PERIOD_SECONDS <= every <= LONGEST_PERIOD_SECONDS:
+            raise BadInput(f"`every` must be 0, or seconds from {SHORTEST_PERIOD_SECONDS} to a year, not {every}")
+        if _ticker is not None:
+            _ticker.stop()
+        _ticker = Ticker(every, _reload) if every else None
+    _choices = Choices()
     misses.forget()
 
 
 def resolve(kernel: str, **axes: object) -> Answer:
     """The config that this process launches for a shape on the current device, and where it comes from."""
+    choices = _choices
+    try:
+        answer = choices.hits[tunables[kernel], choices.current_gpu and choices.current_gpu(), *axes, *axes.values()]
+    except (KeyError, TypeError):  # A value that cannot be hashed is refused with the shape.
+        answer = None
+    if answer is None:
+        tunable, choices.current_gpu = find_kernel(kernel), index_reader()
+        key = tunable, choices.current_gpu and choices.current_gpu(), *axes, *axes.values()
+        answer = _settle(choices, key, tunable, tunable.spec.shape(axes), probe())
+    # The caller may change the config, so it gets a copy. `dataclasses.replace` would take microseconds.
+    fields = answer.__dict__.copy()
+    fields["config"], twin = fields["config"].copy(), _new(Answer)
+    _set(twin, "__dict__", fields)
+    return twin
+
+
+def explain(kernel: str, **axes: object) -> Explanation:
+    """What `resolve` gives, from which source, and why better candidates were skipped. It reports no miss."""
     tunable = find_kernel(kernel)
-    answer = _choose(_memory, tunable, tunable.spec.shape(axes), probe())
-    return dataclasses.replace(answer, config=dict(answer.config or {}))
+    shape = tunable.spec.shape(axes)
+    return explanation_of(shape, _choices.choose(tunable, shape, probe(), reports=False))
+
+
+def tuned_shapes(tunable: Tunable) -> list[Shape]:
+    """Those with a winner on the current device's model."""
+    device = probe()
+    problems = (winner.problem for winner in _choices.library.shelf(device).winners(tunable.spec))
+    return [tunable.spec.shape(problem.shape) for problem in problems if device.is_same_model(problem.device)]
 
 
 def launch(tunable: Tunable, shape: Shape, device: "torch.device", config: Config | None, *inputs: Any) -> Any:
@@ -58,66 +84,44 @@ def launch(tunable: Tunable, shape: Shape, device: "torch.device", config: Confi
                 f"{config} is not a config of {tunable.name} for {describe(shape)}; `tiletune kernels` lists the space"
             )
         return tunable.launch(config, *inputs)
-    memory, key = _memory, (tunable, device, *shape.values())
+    choices, key = _choices, (tunable, device.index, *shape.values())
+    answer = choices.hits.get(key) or _settle(choices, key, tunable, shape, probe(device.index))
     while True:
-        answer = memory.by_shape.get(key)
-        if answer is None:
-            if len(memory.by_shape) >= _MOST_REMEMBERED_SHAPES:
-                memory.by_shape.clear()
-            answer = memory.by_shape[key] = _choose(memory, tunable, shape, probe(device.index))
         try:
             return tunable.launch(answer.config, *inputs)
         except Exception as error:
             if answer.match is Match.DEFAULT or not _is_refusal(error):
                 raise
-            warnings.warn(f"tiletune skips {answer.config} for {tunable.name}: {error}", stacklevel=3)
-            memory.refused.add((*_bucket_key(tunable, shape, probe(device.index)), canonical(answer.config)))
-            memory.by_shape.pop(key, None)
+            warn(f"tiletune skips {answer.config} for {tunable.name}: {error}")
+            choices.refuse(tunable, shape, probe(device.index), answer.config, str(error))
+        answer = _settle(choices, key, tunable, shape, probe(device.index))
 
 
-def _choose(memory: _Memory, tunable: Tunable, shape: Shape, device: Device) -> Answer:
-    key, build = _bucket_key(tunable, shape, device), tunable.build
-    if key not in memory.by_bucket:
-        catalog = _catalog(memory, tunable, device)
-        memory.by_bucket.setdefault(
-            key, list(catalog.candidates(tunable.name, shape, device, build.triton, build.source))
-        )
-    candidates = memory.by_bucket[key]
-    for answer in candidates:
-        config = answer.config
-        if config is not None and tunable.allows(config, shape) and (*key, canonical(config)) not in memory.refused:
-            break
-    else:
-        answer = Answer(tunable.name, Match.DEFAULT, tunable.default(shape))
-    if answer.match is not Match.EXACT:
-        miss = Miss(tunable.name, device.name, dict(shape), build, unusable=candidates[0].match is Match.EXACT)
-        misses.report(os.environ.get("TILETUNE_URL"), key[2], miss)
-    return answer
+def _settle(choices: Choices, key: tuple[Any, ...], tunable: Tunable, shape: Shape, device: Device) -> Answer:
+    choice = choices.choose(tunable, shape, device)
+    if log.isEnabledFor(logging.DEBUG):
+        log.debug("%s", explanation_of(shape, choice))
+    if ticker := _ticker:
+        ticker.ensure_running()
+    choices.remember(key, choice.answer)
+    return choice.answer
 
 
-def _bucket_key(tunable: Tunable, shape: Shape, device: Device) -> tuple[Tunable, Device, str]:
-    return tunable, device, canonical(tunable.spec.bucket(shape))
-
-
-def _catalog(memory: _Memory, tunable: Tunable, device: Device) -> Catalog:
-    url = os.environ.get("TILETUNE_URL") or None
-    if (device, url) not in memory.loaded and _is_capturing():
-        url = None
-    if (device, url) not in memory.loaded:
-        memory.loaded.setdefault((device, url), sources.load(device, url))
-    if (tunable, device, url) not in memory.catalogs:
-        memory.catalogs.setdefault((tunable, device, url), memory.loaded[device, url].catalog(tunable.spec))
-    return memory.catalogs[tunable, device, url]
-
-
-def _is_capturing() -> bool:
-    import torch
-
-    return gpu_count() > 0 and torch.cuda.is_current_stream_capturing()
+def _reload() -> None:
+    global _choices
+    old = _choices
+    if (library := old.library.reloaded()) and _choices is old:
+        _choices = Choices(library, old)
 
 
 def _is_refusal(error: Exception) -> bool:
     from triton.compiler.errors import CompilationError
     from triton.runtime.errors import OutOfResources, PTXASError
 
-    return isinstance(error, CompilationError | OutOfResources | PTXASError)
+    # A compiler pass that fails has no exception type of its own.
+    return isinstance(error, CompilationError | OutOfResources | PTXASError) or "PassManager::run failed" in str(error)
+
+
+if hasattr(os, "register_at_fork"):
+    # A child's first launch then takes the slow way, which starts a refreshing thread of its own.
+    os.register_at_fork(after_in_child=lambda: _choices.hits.clear())

@@ -2,26 +2,38 @@
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
+import time
 import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode, urlsplit
 
-from tiletune.core import wire
+from tiletune.core import snapshot, wire
 from tiletune.core.addresses import is_loopback
 from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError, Unavailable
 
 if TYPE_CHECKING:
     from urllib.request import OpenerDirector
 
+MOST_BYTES = 2**27
+
 _REFUSALS = {401: Denied, 403: Denied, 404: NotFound, 429: QueueFull}
 _NO_SUCH_ROUTE = ("Not Found", "Method Not Allowed")
 
 
-def get(url: str, route: str, parameters: Mapping[str, object], timeout: float) -> bytes:
-    return _request(url, "GET", route, parameters, None, timeout)
+def get(
+    url: str,
+    route: str,
+    parameters: Mapping[str, object],
+    timeout: float,
+    held: bytes | None = None,
+    most_bytes: int = MOST_BYTES,
+) -> bytes:
+    """`held` is an earlier answer, which the service need not send again."""
+    return _request(url, "GET", route, parameters, None, timeout, held, most_bytes)
 
 
 def call(url: str, method: str, route: str, body: object, timeout: float, /, **parameters: object) -> Any:
@@ -38,7 +50,14 @@ def not_our_service(url: str) -> Unavailable:
 
 
 def _request(
-    url: str, method: str, route: str, parameters: Mapping[str, object], body: bytes | None, timeout: float
+    url: str,
+    method: str,
+    route: str,
+    parameters: Mapping[str, object],
+    body: bytes | None,
+    timeout: float,
+    held: bytes | None = None,
+    most_bytes: int = MOST_BYTES,
 ) -> bytes:
     import http.client
     import urllib.error
@@ -54,6 +73,8 @@ def _request(
         if address.scheme not in ("http", "https") or not address.hostname:
             raise ValueError("it must look like http://HOST:PORT")
         headers = {"Accept-Encoding": "gzip", "Content-Type": "application/json"}
+        if held is not None:
+            headers["If-None-Match"] = snapshot.etag(hashlib.sha256(held).hexdigest())
         request = urllib.request.Request(f"{url.rstrip('/')}{route}{query}", body, headers, method=method)
         if token:
             request.add_unredirected_header("Authorization", f"Bearer {token}".encode().decode("latin-1"))
@@ -62,17 +83,32 @@ def _request(
         except urllib.error.HTTPError as error:
             response = error
         with response:
-            content = bytes(response.read())
-        if response.headers.get("Content-Encoding") == "gzip":
-            content = zlib.decompress(content, 16 + zlib.MAX_WBITS)
+            content = _read(response, most_bytes, time.monotonic() + timeout)
     except (ValueError, http.client.InvalidURL) as error:
         raise BadInput(f"cannot use the service URL {url!r}: {error}") from error
     except (OSError, http.client.HTTPException, zlib.error) as error:
         cause = getattr(error, "reason", error)
         raise Unavailable(f"cannot reach the service at {url} ({cause}); start it with `tiletune serve`") from error
+    if response.status == 304 and held is not None:
+        return held
     if response.status >= 300:
         raise _refusal(url, response.status, content)
     return content
+
+
+def _read(response: Any, most_bytes: int, deadline: float) -> bytes:
+    """An answer that never ends must not fill the program's memory, or keep a thread for ever."""
+    inflater = zlib.decompressobj(16 + zlib.MAX_WBITS) if response.headers.get("Content-Encoding") == "gzip" else None
+    content = bytearray()
+    while piece := response.read1(2**18):
+        content += inflater.decompress(piece, most_bytes + 1 - len(content)) if inflater else piece
+        if len(content) > most_bytes:
+            raise OSError(f"its answer is over {most_bytes:,} bytes")
+        if time.monotonic() > deadline:
+            raise TimeoutError("its answer takes too long")
+    if response.length or (inflater and not inflater.eof):
+        raise OSError("its answer is cut short")
+    return bytes(content)
 
 
 @functools.cache
@@ -85,9 +121,9 @@ def _opener(direct: bool) -> "OpenerDirector":
 
 def _refusal(url: str, status: int, body: bytes) -> TiletuneError:
     message = f"the service at {url} answered with HTTP {status}; check the URL"
-    with contextlib.suppress(ValueError, KeyError, TypeError):
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         if (detail := json.loads(body)["detail"]) not in _NO_SUCH_ROUTE:
-            return (Unavailable if status >= 500 else _REFUSALS.get(status, BadInput))(str(detail))
+            return (Unavailable if status >= 500 else _REFUSALS.get(status, BadInput))(str(detail)[:2000])
     # The answer is a proxy's, or another program's.
     return (
         BadInput(message)

@@ -21,6 +21,7 @@ _DTYPE_ALIASES = {
     "f32": "float32",
     "float": "float32",
 }
+_TYPES = {"int": int, "float": float, "bool": bool}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # "4.0" is how spreadsheets save 4. "4.096" and "4.000" may be thousands, so they do not match.
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(\.0{1,2})?")
@@ -48,6 +49,8 @@ class Axis:
         # Declarations often give lists, which would make the axis unhashable, and unequal to its stored form.
         object.__setattr__(self, "choices", tuple(self.choices))
         object.__setattr__(self, "edges", tuple(self.edges))
+        if self.kind not in (*_TYPES, "text", "dtype"):
+            raise BadInput(f"the kind of axis {self.name!r} must be int, float, bool, text or dtype")
         if self.ranged and self.kind not in ("int", "float"):
             raise BadInput(f"axis {self.name!r} is ranged, so its kind must be int or float")
         if self.bucketed and not self.ranged:
@@ -57,7 +60,7 @@ class Axis:
         """The canonical value of `raw`, which may be typed text, JSON or a torch dtype."""
         if type(raw) is str and raw in self._parsed:
             return self._parsed[raw]
-        value = self._convert(raw)
+        value = raw if type(raw) is _TYPES.get(self.kind) else self._convert(raw)
         if value is None or not self._accepts(value):
             raise BadInput(f"axis {self.name!r} must be {self.expectation()}, not {str(raw)[:60]!r}")
         if type(raw) is str and len(raw) <= LONGEST_TEXT and len(self._parsed) < _MOST_REMEMBERED:

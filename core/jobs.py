@@ -1,4 +1,4 @@
-"""Jobs, the misses that lead to them, and the workers that take them."""
+"""Jobs, and the workers that take them."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -61,18 +61,6 @@ class Job:
     error: str | None
     created_at: datetime
     ended_at: datetime | None
-
-
-@dataclass(frozen=True)
-class Miss:
-    """A shape for which a program had no exact winner."""
-
-    kernel: str
-    device: str
-    shape: Shape
-    build: Build | None = None
-    unusable: bool = False
-    """There is an exact winner, but the program cannot launch it."""
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence, Sized
+from typing import TYPE_CHECKING
 
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
-from tiletune.core.jobs import JobRequest
-from tiletune.core.records import Build, Finals, Problem, Run, Status, Trial
+from tiletune.core.records import Build, Fault, Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import LONGEST_TEXT
+
+if TYPE_CHECKING:
+    from tiletune.core.jobs import JobRequest
 
 LARGEST_BODY = 2**20
 MOST_SHAPES = 1000
@@ -88,6 +91,17 @@ def check_problem(problem: Problem) -> None:
     check_build(problem.build)
 
 
+def check_record(record: Winner | Fault) -> None:
+    check_problem(record.problem)
+    check_values("config", record.config)
+    if isinstance(record, Winner):
+        _check_number("a winner's shared_memory", record.shared_memory, 0, _LARGEST_INTEGER)
+        for time_us in (record.time_us, record.default_time_us or record.time_us):
+            _check_number("a winner's time", time_us, SHORTEST_US, LONGEST_US)
+    elif record.status not in (Status.WRONG, Status.CRASH) or not (record.check or "-").isprintable():
+        raise BadInput("a fault must be `wrong` or `crash`, with a printable check")
+
+
 def check_trials(trials: Sequence[Trial]) -> None:
     check_count("trials", trials, MOST_TRIALS)
     for trial in trials:
@@ -113,7 +127,7 @@ def check_finals(finals: Finals) -> None:
         raise BadInput("every finalist must have one sample per round")
 
 
-def check_request(request: JobRequest) -> None:
+def check_request(request: "JobRequest") -> None:
     check_name("the device", request.device)
     check_count("shapes", request.shapes, MOST_SHAPES, least=1)
     check_build(request.build)

@@ -1,7 +1,7 @@
 """The lookup rule. The service and the client both use it, so they agree."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from tiletune.core.errors import BadInput, unknown_kernel
 from tiletune.core.neighbours import Tree, nearest_first
 from tiletune.core.records import Build, Fault, Problem, Winner
 from tiletune.core.spec import KernelSpec
-from tiletune.core.values import Config, Shape
+from tiletune.core.values import Config, Shape, describe
 
 FARTHEST_RATIO = 4
 _MOST_REMEMBERED = 4096
@@ -70,23 +70,30 @@ class Catalog:
         self, kernel: str, shape: Shape, device: Device, triton: str | None = None, source: str | None = None
     ) -> Iterator[Answer]:
         """Every answer for a parsed shape, best first. The last is always the default."""
+        for match, winner, objection in self.ranking(kernel, shape, device, triton, source):
+            if objection is None:
+                yield answer_of(match, winner)
+        yield Answer(kernel, Match.DEFAULT)
+
+    def ranking(
+        self, kernel: str, shape: Shape, device: Device, triton: str | None = None, source: str | None = None
+    ) -> Iterator[tuple[Match, Winner, str | None]]:
+        """The winners within reach, best first, each with the reason why it must not be served, if there is one."""
         place, build = _place(self.spec(kernel), shape), self.build(kernel, device, triton, source)
         faults = self._faults.get((place, build), ()) if self._faults else ()
-        barred = [fault.config for fault in faults if device.is_same_model(fault.problem.device)]
+        barred = [fault for fault in faults if device.is_same_model(fault.problem.device)]
         same, similar = self._related_devices(device)
         for devices in (same, similar):
             for gap, winners in self._nearest(devices, place, FARTHEST_RATIO):
                 if len(winners) > 1:
                     winners.sort(key=lambda winner: _preference(winner, device, build))
                 for winner in winners:
-                    if winner.config in barred:
-                        continue
+                    objection = _fault_of(winner, barred) if barred else None
                     if devices is same:
                         same_bucket = Match.EXACT if winner.problem.build == build else Match.OTHER_BUILD
-                        yield _answer(Match.NEAREST_SHAPE if gap else same_bucket, winner)
-                    elif device.shared_memory is None or winner.shared_memory <= device.shared_memory:
-                        yield _answer(Match.SIMILAR_DEVICE, winner)
-        yield Answer(kernel, Match.DEFAULT)
+                        yield Match.NEAREST_SHAPE if gap else same_bucket, winner, objection
+                    else:
+                        yield Match.SIMILAR_DEVICE, winner, objection or _excess_memory(winner, device)
 
     def neighbours(self, problem: Problem, farthest_ratio: float) -> Iterator[Winner]:
         """Other problems' winners on this or a similar device, nearest first."""
@@ -100,27 +107,36 @@ class Catalog:
         """Fills in what was not named: the highest Triton version tuned on the device, and its last-tuned source."""
         key = kernel, device.key
         if key not in self._ranked_builds and (tuned := self._builds.get(key)):
-            self._ranked_builds[key] = sorted(
-                tuned, key=lambda b: (b.version, max(w.tuned_at.timestamp() for w in tuned[b].values())), reverse=True
-            )
+            self._ranked_builds[key] = sorted(tuned, key=lambda b: build_rank(b, tuned[b].values()), reverse=True)
         for build in self._ranked_builds.get(key, ()):
             if triton in (None, build.triton) and source in (None, build.source):
                 return build
         return Build(triton or "", source or "")
 
-    def add(self, record: Winner | Fault) -> None:
+    def by_build(self) -> dict[tuple[str, str, Build], list[Winner]]:
+        """A copy of the winners, by kernel, device key and build."""
+        return {
+            (*key, build): list(winners.values())
+            for key, builds in self._builds.items()
+            for build, winners in builds.items()
+        }
+
+    def add(self, record: Winner | Fault, unless_taken: bool = False) -> None:
+        """`unless_taken` leaves a winner out if its bucket has one for that device and build."""
         problem = record.problem
         if (place := self._place_of(problem)) is None:
             return
         if isinstance(record, Fault):
             self._faults.setdefault((place, problem.build), []).append(record)
             return
-        if problem.device not in self._trees:
-            self._trees[problem.device] = defaultdict(Tree)
+        if (families := self._trees.get(problem.device)) is None:
+            families = self._trees[problem.device] = defaultdict(Tree)
             self._relatives.clear()
-        self._trees[problem.device][place.family].items_at(place.point).append(record)
-        self._builds[problem.kernel, problem.device.key].setdefault(problem.build, {})[id(record)] = record
-        self._ranked_builds.pop((problem.kernel, problem.device.key), None)
+        rivals, key = families[place.family].items_at(place.point), (problem.kernel, problem.device.key)
+        if not (unless_taken and rivals and any(rival.problem.build == problem.build for rival in rivals)):
+            rivals.append(record)
+            self._builds[key].setdefault(problem.build, {})[id(record)] = record
+            self._ranked_builds.pop(key, None)
 
     def remove(self, record: Winner | Fault) -> None:
         """Takes the very object that was added."""
@@ -160,6 +176,11 @@ class Catalog:
         return nearest_first(trees, place.point, ratio)
 
 
+def build_rank(build: Build, winners: Collection[Winner]) -> tuple[object, ...]:
+    """Higher for a later build. One that has only shipped winners is not what this fleet runs."""
+    return not all(w.shipped for w in winners), build.version, max(w.tuned_at for w in winners)
+
+
 def _place(spec: KernelSpec, shape: Shape) -> _Place:
     family = (spec.name, *[shape[axis.name] for axis in spec.axes if not axis.ranged])
     # Bucketed axes have few values, so the search branches least with them first.
@@ -180,7 +201,20 @@ def _preference(winner: Winner, device: Device, build: Build) -> tuple[float, ..
     )
 
 
-def _answer(match: Match, winner: Winner) -> Answer:
+def _fault_of(winner: Winner, faults: Sequence[Fault]) -> str | None:
+    for fault in faults:
+        if fault.config == winner.config:
+            return f"its trial on {describe(fault.problem.shape)} ended as {fault.status}"
+    return None
+
+
+def _excess_memory(winner: Winner, device: Device) -> str | None:
+    if device.shared_memory is None or winner.shared_memory <= device.shared_memory:
+        return None
+    return f"it needs {winner.shared_memory:,} bytes of shared memory, and the device has {device.shared_memory:,}"
+
+
+def answer_of(match: Match, winner: Winner) -> Answer:
     tuned = winner.problem
     return Answer(
         kernel=tuned.kernel,

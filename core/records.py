@@ -10,6 +10,9 @@ from enum import StrEnum
 from tiletune.core.device import Device
 from tiletune.core.values import Config, Shape
 
+# No machine has this name, as it holds spaces.
+SHIPPED_HOST = "shipped with tiletune"
+
 
 def new_id() -> str:
     return uuid.uuid4().hex
@@ -121,3 +124,5 @@ class Winner:
     disturbed: str | None = None
     pinned: bool = False
     """Chosen by an operator, so that no finals replace it."""
+    shipped: bool = False
+    """It came with the package, so it was recorded elsewhere."""

@@ -1,13 +1,17 @@
 """The snapshot format: winners as JSON, with the kernel specs needed to look them up."""
 
+import contextlib
+import functools
 import json
-from collections.abc import Iterator, Sequence
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from tiletune.core import wire
+from tiletune.core import limits, wire
 from tiletune.core.axes import Axis
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
@@ -15,10 +19,9 @@ from tiletune.core.records import Build, Fault, Problem, Status, Winner
 from tiletune.core.spec import KernelSpec
 
 FORMAT = 1
-_LINES_PER_PIECE = 1000
 SHIPPED_PATH = Path(__file__).with_name("shipped.json")
-
-Record = TypeVar("Record", Axis, Build, Device)
+_LINES_PER_PIECE = 1000
+_ENDING = b',\n"checksum":"%08x"}\n'
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,30 @@ class Snapshot:
     store: str | None = None
     """Identifies the database, by whatever URL it was reached."""
 
+    @property
+    def records(self) -> list[Winner | Fault]:
+        return [*self.winners, *self.faults]
+
 
 def encode(snapshot: Snapshot) -> bytes:
     """Equal snapshots give equal bytes."""
     return b"".join(pieces(snapshot))
 
 
-def pieces(snapshot: Snapshot) -> Iterator[bytes]:
+def pieces(snapshot: Snapshot, appendix: Iterable[bytes] = ()) -> Iterator[bytes]:
+    checksum = 0
+    for piece in _body(snapshot, appendix):
+        checksum = zlib.crc32(piece, checksum)
+        yield piece
+    yield _ENDING % checksum
+
+
+def is_intact(content: bytes) -> bool:
+    """Whether these are the very bytes that `encode` wrote."""
+    return content.endswith(_ENDING % zlib.crc32(memoryview(content)[: -len(_ENDING % 0)]))
+
+
+def _body(snapshot: Snapshot, appendix: Iterable[bytes]) -> Iterator[bytes]:
     """Encodes a record at a time: one long call to the JSON encoder would stall every other thread."""
     kernels = sorted(snapshot.kernels, key=lambda spec: spec.name)
     head = {"format": FORMAT, "store": snapshot.store, "device": snapshot.device, "kernels": kernels}
@@ -48,75 +68,138 @@ def pieces(snapshot: Snapshot) -> Iterator[bytes]:
         for start in range(0, len(lines), _LINES_PER_PIECE):
             yield (b",\n" if start else b"\n") + b",\n".join(lines[start : start + _LINES_PER_PIECE])
         yield b"]"
-    yield b"}\n"
+    yield from appendix
+
+
+def etag(sha256: str) -> str:
+    return f'"{sha256[:32]}"'
 
 
 def decode(content: bytes) -> Snapshot:
     """Ignores fields that a later release added; refuses another format version."""
-    try:
-        document = json.loads(content)
+    return from_json(parse(content))
+
+
+def decode_winner(line: bytes) -> Winner:
+    with refusing_nonsense():
+        return _winner_from_json(json.loads(line))
+
+
+def parse(content: bytes) -> dict[str, Any]:
+    with refusing_nonsense():
+        document = typed(json.loads(content), dict)
         version = document["format"]
-        if version == FORMAT:
-            return Snapshot(
-                kernels=[spec_from_json(spec) for spec in document["kernels"]],
-                winners=[_winner_from_json(winner) for winner in document["winners"]],
-                device=_known_fields(Device, document["device"]) if document.get("device") else None,
-                faults=[_fault_from_json(fault) for fault in document.get("faults", ())],
-                store=_typed(document["store"], str) if document.get("store") else None,
-            )
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise BadInput(f"not a tiletune snapshot ({type(error).__name__}: {error})") from error
-    raise BadInput(f"snapshot format {version!r} is unknown to this release, which reads {FORMAT}; upgrade tiletune")
+    if version != FORMAT:
+        raise BadInput(
+            f"snapshot format {version!r:.40} is unknown to this release, which reads {FORMAT}; upgrade tiletune"
+        )
+    return dict(document)
 
 
+def from_json(document: dict[str, Any]) -> Snapshot:
+    with refusing_nonsense():
+        kernels = [spec_from_json(spec) for spec in typed(document["kernels"], list)]
+        for spec in kernels:
+            limits.check_spec(spec)
+        return Snapshot(
+            kernels=kernels,
+            winners=[_winner_from_json(winner) for winner in typed(document["winners"], list)],
+            device=_device_from_json(document["device"]) if document.get("device") else None,
+            faults=[_fault_from_json(fault) for fault in document.get("faults", ())],
+            store=typed(document["store"], str) if document.get("store") else None,
+        )
+
+
+def peek(start: bytes) -> Snapshot | None:
+    """The store and device of a snapshot that `encode` wrote, from its first few thousand bytes."""
+    with contextlib.suppress(BadInput):
+        return decode(start.partition(b',"kernels":')[0] + b',"kernels":[],"winners":[]}')
+    return None
+
+
+@functools.cache
 def shipped() -> Snapshot:
-    """The built-in kernels' specs, for processes that cannot import the kernels."""
+    """The built-in kernels' specs and winners."""
     return decode(SHIPPED_PATH.read_bytes())
 
 
+@contextlib.contextmanager
+def refusing_nonsense() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+        cause = f"the field {error} is missing" if isinstance(error, KeyError) else str(error)
+        raise BadInput(f"not a tiletune snapshot ({cause:.300})") from error
+
+
 def spec_from_json(data: dict[str, Any]) -> KernelSpec:
-    axes = (
-        _known_fields(Axis, {**axis, "choices": tuple(axis["choices"]), "edges": tuple(axis["edges"])})
-        for axis in data["axes"]
-    )
-    return KernelSpec(_typed(data["name"], str), tuple(axes), data["summary"])
+    known = Axis.__dataclass_fields__
+    axes = (Axis(**{name: value for name, value in axis.items() if name in known}) for axis in data["axes"])
+    return KernelSpec(typed(data["name"], str), tuple(axes), typed(data["summary"], str))
+
+
+def problem_from_json(data: dict[str, Any]) -> Problem:
+    build = _build(data["build"]["triton"], data["build"]["source"])
+    return Problem(typed(data["kernel"], str), typed(data["shape"], dict), _device_from_json(data["device"]), build)
+
+
+def moment_from_json(text: str) -> datetime:
+    moment = datetime.fromisoformat(text)
+    if moment.tzinfo is None or not 1970 <= moment.year < 9999:
+        raise ValueError(f"the time {text} has no zone, or is out of range")
+    return moment
+
+
+def typed(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {getattr(kind, '__name__', kind)}, found {value!r:.40}")
+    return value
 
 
 def _line(record: Winner | Fault) -> bytes:
     fields = wire.fields_of(record)
+    if fields.get("shipped") is False:
+        del fields["shipped"]
     return wire.dumps(wire.fields_of(fields.pop("problem")) | fields)
 
 
-def _problem_from_json(data: dict[str, Any]) -> Problem:
-    build = Build(_typed(data["build"]["triton"], str), _typed(data["build"]["source"], str))
-    device = _known_fields(Device, data["device"])
-    _typed(device.name, str)
-    _typed(device.multiprocessors, int)
-    return Problem(_typed(data["kernel"], str), _typed(data["shape"], dict), device, build)
-
-
 def _fault_from_json(data: dict[str, Any]) -> Fault:
-    return Fault(_problem_from_json(data), _typed(data["config"], dict), Status(data["status"]), data["check"])
+    config, check = typed(data["config"], dict), typed(data["check"], str)
+    return Fault(problem_from_json(data), config, Status(data["status"]), check)
 
 
 def _winner_from_json(data: dict[str, Any]) -> Winner:
+    default, disturbed = data["default_time_us"], data.get("disturbed")
     return Winner(
-        problem=_problem_from_json(data),
-        config=_typed(data["config"], dict),
-        time_us=float(data["time_us"]),
-        default_time_us=None if data["default_time_us"] is None else float(data["default_time_us"]),
-        shared_memory=_typed(data["shared_memory"], int),
-        tuned_at=datetime.fromisoformat(data["tuned_at"]),
-        disturbed=data.get("disturbed"),
-        pinned=bool(data.get("pinned")),
+        problem_from_json(data),
+        typed(data["config"], dict),
+        _duration(data["time_us"]),
+        None if default is None else _duration(default),
+        typed(data["shared_memory"], int),
+        moment_from_json(data["tuned_at"]),
+        None if disturbed is None else typed(disturbed, str),
+        bool(data.get("pinned")),
+        bool(data.get("shipped")),
     )
 
 
-def _known_fields(record: type[Record], data: dict[str, Any]) -> Record:
-    return record(**{name: value for name, value in data.items() if name in record.__dataclass_fields__})
+def _duration(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"{value} is no duration")
+    return float(value)
 
 
-def _typed(value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"expected {kind.__name__}, found {value!r:.40}")
-    return value
+def _device_from_json(data: dict[str, Any]) -> Device:
+    fact = data.get
+    return _device(data["name"], fact("arch"), fact("multiprocessors"), fact("shared_memory"), fact("l2_bytes"))
+
+
+# Thousands of winners share a few devices and builds, so each is checked and made once.
+@functools.lru_cache(256, typed=True)
+def _device(name: object, arch: object, *sizes: object) -> Device:
+    return Device(typed(name, str), typed(arch, str | None), *(typed(size, int | None) for size in sizes))
+
+
+@functools.lru_cache(256, typed=True)
+def _build(triton: object, source: object) -> Build:
+    return Build(typed(triton, str), typed(source, str))

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests and benchmarks on a GPU machine. It needs no network; see docs/benchmarks.md.
-# Usage: scripts/gpu.sh OUTPUT_FOLDER [STEP...]      Steps: kernel_tests tuner_tests fleet_tests end_to_end tuning_speed
+# Usage: scripts/gpu.sh OUTPUT_FOLDER [STEP...]
+# Steps: kernel_tests tuner_tests fleet_tests client_tests end_to_end tuning_speed client_cost, and on request ship_results
 set -uo pipefail
 mkdir -p "${1:?give an output folder}"
 output=$(realpath "$1")
@@ -24,12 +25,14 @@ run_step() {
     # One at a time: the tuner flags a card that other processes use.
     tuner_tests) "${pytest[@]}" tests/test_sweep.py tests/test_main_job.py ;;
     fleet_tests) "${pytest[@]}" tests/test_worker.py ;;
-    end_to_end | tuning_speed) timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
+    client_tests) "${pytest[@]}" tests/test_client.py tests/test_runtime.py tests/test_shipped.py ;;
+    ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
+    end_to_end | tuning_speed | client_cost) timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
     *) echo "unknown step $1" && false ;;
   esac
 }
 
-[ $# -gt 0 ] || set -- kernel_tests tuner_tests fleet_tests end_to_end tuning_speed
+[ $# -gt 0 ] || set -- kernel_tests tuner_tests fleet_tests client_tests end_to_end tuning_speed client_cost
 failed=0
 for step in "$@"; do
   echo "== $step, at ${SECONDS} s"

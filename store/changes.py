@@ -9,10 +9,10 @@ from typing import Any
 from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
-from tiletune.core.records import Build, Fault, Problem, Status, Winner
+from tiletune.core.records import SHIPPED_HOST, Build, Fault, Problem, Status, Winner
 from tiletune.core.view import Changes
 from tiletune.store import rows, specs
-from tiletune.store.models import ChangeRow, DeviceRow, FaultRow, ProblemRow, RevisionRow, WinnerRow
+from tiletune.store.models import ChangeRow, DeviceRow, FaultRow, ProblemRow, RevisionRow, RunRow, WinnerRow
 
 _PROBLEM = (
     *(ProblemRow.slot, ProblemRow.kernel, ProblemRow.shape),
@@ -21,7 +21,7 @@ _PROBLEM = (
 _WINNERS = select(
     *_PROBLEM,
     *(WinnerRow.config, WinnerRow.time_us, WinnerRow.default_time_us, WinnerRow.shared_memory),
-    *(WinnerRow.tuned_at, WinnerRow.disturbed, WinnerRow.finals_id),
+    *(WinnerRow.tuned_at, WinnerRow.disturbed, WinnerRow.finals_id, WinnerRow.run_id),
 ).join_from(WinnerRow, ProblemRow)
 _FAULTS = select(*_PROBLEM, FaultRow.config, FaultRow.status, FaultRow.check_hash).join_from(FaultRow, ProblemRow)
 
@@ -41,6 +41,7 @@ def since(session: Session, seen: int | None) -> Changes:
         changed = select(ChangeRow.slot).where(ChangeRow.revision > seen)
         slots.update((slot, []) for slot in session.scalars(changed))
         winners, faults = winners.where(WinnerRow.slot.in_(changed)), faults.where(ProblemRow.slot.in_(changed))
+    shipped = set(session.scalars(select(RunRow.id).filter_by(host=SHIPPED_HOST)))
     # Equal shapes, configs and builds share one object, which halves the memory.
     values, build = functools.cache(_values), functools.cache(Build)
 
@@ -51,9 +52,9 @@ def since(session: Session, seen: int | None) -> Changes:
         return session.connection().execute(query, execution_options={"yield_per": 2000} if complete else {})
 
     for row in stream(winners):
-        config, time_us, default_us, shared_memory, tuned_at, disturbed, finals_id = row[len(_PROBLEM) :]
-        facts = time_us, default_us, shared_memory, tuned_at, disturbed
-        slots[row[0]].append(Winner(problem(row), values(config), *facts, pinned=finals_id is None))
+        config, time_us, default_us, shared_memory, tuned_at, disturbed, finals_id, run_id = row[len(_PROBLEM) :]
+        facts = time_us, default_us, shared_memory, tuned_at, disturbed, finals_id is None, run_id in shipped
+        slots[row[0]].append(Winner(problem(row), values(config), *facts))
     for row in stream(faults):
         slots[row[0]].append(Fault(problem(row), values(row.config), Status(row.status), sys.intern(row.check_hash)))
     return Changes(store_id, current, list(specs.known(session).values()), list(devices.values()), slots, complete)

@@ -10,7 +10,8 @@ from sqlalchemy.orm import Session
 
 from tiletune.core.device import INTERPRETER, device_key
 from tiletune.core.errors import BadInput
-from tiletune.core.jobs import INTERPRETER_BUDGET, JobRequest, JobState, Miss
+from tiletune.core.jobs import INTERPRETER_BUDGET, JobRequest, JobState
+from tiletune.core.misses import Miss
 from tiletune.core.records import Build
 from tiletune.core.values import canonical
 from tiletune.store import jobs, specs

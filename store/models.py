@@ -171,6 +171,7 @@ class WinnerRow(Base):
     """A pin that a withdrawal retired, and that its undoing brings back."""
 
     problem: Mapped[ProblemRow] = relationship(lazy="joined")
+    run: Mapped[RunRow] = relationship()
 
 
 class FaultRow(Base):

@@ -47,7 +47,11 @@ def evidence(session: Session, slot: str, config: str) -> TrialRow | None:
 
 
 def _passes(slot: str) -> Select[TrialRow]:
-    return trusted(ProblemRow.slot == slot, TrialRow.status == Status.OK).order_by(None).order_by(TrialRow.id.desc())
+    return (
+        trusted(ProblemRow.slot == slot, TrialRow.status == Status.OK)
+        .order_by(None)
+        .order_by(TrialRow.created_at.desc(), TrialRow.id.desc())
+    )
 
 
 def _end_suspended(session: Session, slot: str) -> bool:

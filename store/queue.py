@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from sqlalchemy import func, select
 
-from tiletune.core.jobs import Job, JobRequest, JobState, Miss, WorkerStatus
+from tiletune.core.jobs import Job, JobRequest, JobState, WorkerStatus
+from tiletune.core.misses import Miss
 from tiletune.store import jobs, leases, misses, workers
 from tiletune.store.database import Database
 from tiletune.store.queue_models import JobRow, TaskRow

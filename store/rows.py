@@ -11,9 +11,9 @@ from sqlalchemy.orm import Session
 
 from tiletune.core import wire
 from tiletune.core.device import Device
-from tiletune.core.records import Build, Fault, Finals, Problem, Run, Status, Trial, Winner
+from tiletune.core.records import SHIPPED_HOST, Build, Fault, Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.spec import KernelSpec
-from tiletune.core.values import canonical
+from tiletune.core.values import Config, canonical
 from tiletune.store.models import (
     ChangeRow,
     DeviceRow,
@@ -92,6 +92,15 @@ def run_row(session: Session, run: Run) -> RunRow:
     return row
 
 
+def finals_row(session: Session, problem: ProblemRow, uid: str, default: Config, incumbent: Config | None) -> FinalsRow:
+    held = None if incumbent is None else canonical(incumbent)
+    session.add(
+        row := FinalsRow(uid=uid, problem_id=problem.id, default_config=canonical(default), incumbent_config=held)
+    )
+    session.flush()
+    return row
+
+
 def trial_columns(trial: Trial) -> dict[str, Any]:
     return {
         "uid": trial.id,
@@ -160,4 +169,5 @@ def to_winner(row: WinnerRow) -> Winner:
         tuned_at=row.tuned_at,
         disturbed=row.disturbed,
         pinned=row.finals_id is None,
+        shipped=row.run.host == SHIPPED_HOST,
     )

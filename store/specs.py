@@ -20,7 +20,7 @@ _SPEC = select(KernelRow.spec).filter_by(name=bindparam("kernel"))
 def known(session: Session) -> dict[str, KernelSpec]:
     """The built-in kernels are known before any worker has registered them."""
     stored = map(parse, session.scalars(select(KernelRow.spec)))
-    return {spec.name: spec for spec in [*_shipped(), *stored]}
+    return {spec.name: spec for spec in [*snapshot.shipped().kernels, *stored]}
 
 
 def registered(session: Session, kernel: str) -> KernelSpec:
@@ -38,6 +38,13 @@ def register(session: Session, spec: KernelSpec, keep_wider: bool = False) -> No
             return
     session.merge(KernelRow(name=spec.name, spec=as_text(spec)))
     rows.raise_revision(session)
+
+
+def widen(session: Session, spec: KernelSpec) -> None:
+    """Registers an imported spec unless it would take an axis or a value away from the known one."""
+    own = known(session).get(spec.name)
+    register(session, spec if own is None or (own.axes != spec.axes and _covers(spec, own)) else own)
+    session.flush()
 
 
 def as_text(spec: KernelSpec) -> str:
@@ -68,8 +75,3 @@ def _covers(wide: KernelSpec, narrow: KernelSpec) -> bool:
 @functools.lru_cache(limits.MOST_KERNELS)
 def parse(text: str) -> KernelSpec:
     return snapshot.spec_from_json(json.loads(text))
-
-
-@functools.cache
-def _shipped() -> tuple[KernelSpec, ...]:
-    return tuple(snapshot.shipped().kernels)

@@ -2,11 +2,12 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from sqlalchemy import delete, select
 
-from tiletune.core import limits
+from tiletune.core import archive, limits
+from tiletune.core.archive import Form
 from tiletune.core.device import Device
 from tiletune.core.errors import Denied
 from tiletune.core.jobs import LEASE_SECONDS, Lease, Offer
@@ -16,7 +17,7 @@ from tiletune.core.results import History
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config
 from tiletune.core.view import Changes, View
-from tiletune.store import changes, leases, misses, pins, rows, specs, trials, withdrawals, workers
+from tiletune.store import changes, exports, imports, leases, misses, pins, rows, specs, trials, withdrawals, workers
 from tiletune.store.database import Database
 from tiletune.store.models import TallyRow
 from tiletune.store.queue import Queue
@@ -79,6 +80,18 @@ class Store:
         """By status."""
         with self.database.reading() as session:
             return dict(session.execute(select(TallyRow.status, TallyRow.trials)).all())
+
+    def export(self, form: Form, selection: exports.Selection, write: Callable[[bytes], object]) -> None:
+        with self.database.reading() as session:
+            if form is Form.CSV:
+                pieces = exports.trials_csv(session, selection)
+            else:
+                pieces = archive.pieces(exports.archive(session, selection, with_trials=form is Form.TRIALS))
+            for piece in pieces:
+                write(piece)
+
+    def merge(self, content: archive.Archive) -> imports.Imported:
+        return imports.merge(self.database, content)
 
     def revision(self) -> int:
         """Changes whenever `view` would."""

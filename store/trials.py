@@ -14,7 +14,7 @@ from tiletune.core import limits
 from tiletune.core.device import device_key
 from tiletune.core.errors import BadInput
 from tiletune.core.lookup import Catalog
-from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
+from tiletune.core.records import SHIPPED_HOST, Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.results import History
 from tiletune.core.values import Config, canonical
 from tiletune.store import faults, rows, specs, winners
@@ -61,10 +61,7 @@ class Upload:
             "finals_id": finals_id,
             "late": self._late,
         }
-        added = insert_new_trials(session.connection(), list(distinct.values()), shared)
-        new = [row for uid, row in distinct.items() if uid in added]
-        for status, count in Counter(row["status"] for row in new).items():
-            session.connection().execute(_COUNT, {"of": status, "more": count})
+        new = insert_counted(session, list(distinct.values()), shared)
         if not self._run.withdrawn:
             findings = (
                 faults.Finding(row["config"], row["status"], row["check_hash"], self._late, row["overrules"])
@@ -77,15 +74,7 @@ class Upload:
         session, problem = self._session, self._problem
         row = session.scalar(select(FinalsRow).filter_by(uid=finals.id))
         if row is None:
-            incumbent = None if finals.incumbent is None else canonical(finals.incumbent)
-            row = FinalsRow(
-                uid=finals.id,
-                problem_id=problem.id,
-                default_config=canonical(finals.default),
-                incumbent_config=incumbent,
-            )
-            session.add(row)
-            session.flush()
+            row = rows.finals_row(session, problem, finals.id, finals.default, finals.incumbent)
             if self.add_trials(finals.trials, row.id) < len(finals.trials):
                 raise BadInput("finals must consist of new trials, each with an id of its own")
         elif row.problem_id != problem.id:
@@ -97,23 +86,34 @@ class Upload:
         return rows.to_winner(winner) if winner else None
 
 
+def insert_counted(session: Session, columns: Sequence[dict[str, Any]], shared: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns those that were new."""
+    added = insert_new_trials(session.connection(), columns, shared)
+    new = [row for row in columns if row["uid"] in added]
+    for status, count in Counter(row["status"] for row in new).items():
+        session.connection().execute(_COUNT, {"of": status, "more": count})
+    return new
+
+
 def trusted(*conditions: ColumnElement[bool]) -> Select[TrialRow]:
-    """Trials of runs that are not withdrawn, oldest first."""
-    return select(TrialRow).join(ProblemRow).join(RunRow).where(~RunRow.withdrawn, *conditions).order_by(TrialRow.id)
+    """Trials of runs that are not withdrawn, oldest first. An imported one may be older than its number."""
+    query = select(TrialRow).join(ProblemRow).join(RunRow).where(~RunRow.withdrawn, *conditions)
+    return query.order_by(TrialRow.created_at, TrialRow.id)
 
 
 def history(session: Session, problem: Problem) -> History:
     slot = rows.slot_of(specs.registered(session, problem.kernel), problem)
     this_problem = ProblemRow.slot == slot, ProblemRow.shape == canonical(problem.shape)
     own = session.scalars(trusted(*this_problem)).all()
-    in_time = {trial.finals_id for trial in own if not trial.late}
+    # Shipped finals were held on another card, so they spare no finals here.
+    in_time = dict.fromkeys(trial.finals_id for trial in own if not trial.late and trial.run.host != SHIPPED_HOST)
     searched = [trial for trial in own if trial.finals_id is None]
     settled = {trial.config for trial in searched if not trial.late}
-    finals = session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem).order_by(FinalsRow.id))
+    finals = {row.id: row for row in session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem))}
     holder = winners.reigning(session, slot)
     return History(
         trials=[rows.to_trial(trial) for trial in searched if not (trial.late and trial.config in settled)],
-        finals=[rows.to_finals(row, own) for row in finals if row.id in in_time],
+        finals=[rows.to_finals(finals[number], own) for number in in_time if number is not None],
         faults=[rows.to_fault(fault) for fault in faults.standing(session, slot)],
         incumbent=json.loads(holder.config) if holder else None,
     )

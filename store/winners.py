@@ -8,7 +8,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tiletune.core.finals import passed_trial, pick_winner
-from tiletune.core.records import Finals, Trial
+from tiletune.core.records import SHIPPED_HOST, Finals, Trial, Winner
 from tiletune.core.values import canonical
 from tiletune.store import faults
 from tiletune.store.database import clock
@@ -69,6 +69,41 @@ def new_row(
     )
     session.add(row)
     return row
+
+
+def twin_of(session: Session, problem: ProblemRow, winner: Winner) -> WinnerRow | None:
+    """The row of this very result, served or retired."""
+    same = select(WinnerRow).filter_by(slot=problem.slot, config=canonical(winner.config), time_us=winner.time_us)
+    return session.scalar(same.where(WinnerRow.finals_id.is_(None) == winner.pinned).limit(1))
+
+
+def outranks(session: Session, problem: ProblemRow, winner: Winner) -> bool:
+    """Whether an imported winner goes before the bucket's own. A shipped one never replaces a measured one."""
+    if any(fault.config == canonical(winner.config) for fault in faults.standing(session, problem.slot)):
+        return False
+    if winner.pinned:
+        return (holder := reigning(session, problem.slot)) is None or holder.finals_id is not None
+    if (last := _last_crowned(session, problem.slot)) is None:
+        return True
+    return (not winner.shipped, winner.tuned_at) > (last.run.host != SHIPPED_HOST, last.tuned_at)
+
+
+def adopt(session: Session, problem: ProblemRow, winner: Winner, run_id: str, finals_id: int | None) -> bool:
+    """Stores an imported winner. Returns whether it is served, which behind a pin it is not."""
+    row = WinnerRow(
+        slot=problem.slot,
+        problem=problem,
+        run_id=run_id,
+        finals_id=finals_id,
+        config=canonical(winner.config),
+        disturbed=storable(winner.disturbed),
+        retired_at=clock(session),
+        **{name: getattr(winner, name) for name in ("time_us", "default_time_us", "shared_memory", "tuned_at")},
+    )
+    session.add(row)
+    if is_served := (holder := reigning(session, problem.slot)) is None or holder.finals_id is not None:
+        seat(session, problem.slot, row)
+    return is_served
 
 
 def seat(session: Session, slot: str, winner: WinnerRow | None) -> None:

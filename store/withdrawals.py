@@ -79,7 +79,7 @@ def _elect(session: Session, slots: Sequence[str], restores: bool) -> int:
             if not row.withdrawn:
                 crowned[row.slot] = unbarred
         elif row.retired_at is None or (row.suspended and restores):
-            if unbarred and pins.evidence(session, row.slot, row.config):
+            if unbarred and (not row.withdrawn or pins.evidence(session, row.slot, row.config)):
                 pinned[row.slot] = row.id
             else:
                 suspended.append(row.id)

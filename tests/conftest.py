@@ -86,6 +86,18 @@ def private_files(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_shipped_winners(request, monkeypatch):
+    """They change whenever they are regenerated, so only tests marked `shipped` see them in this process."""
+    from tiletune.client import sources
+    from tiletune.core import snapshot
+    from tiletune.core.sheet import Sheet
+
+    if not request.node.get_closest_marker("shipped"):
+        specs = Sheet(snapshot.encode(snapshot.Snapshot(snapshot.shipped().kernels)))
+        monkeypatch.setattr(sources, "shipped", lambda: sources.Source(sources.SHIPPED, [specs]))
+
+
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")

@@ -27,18 +27,18 @@ def winner(config, shared_memory=0, **where):
     return Winner(problem(**where), config, 2.0, 3.0, shared_memory, now())
 
 
-def timed(config, *samples):
-    return Trial(config, Status.OK, samples, "graph", "cold", shared_memory=0)
+def timed(config, *samples, shared_memory=0):
+    return Trial(config, Status.OK, samples, "graph", "cold", shared_memory=shared_memory)
 
 
-def finals(config):
-    return Finals((timed(config, 2.0, 2.0, 2.0), timed(DEFAULT, 3.0, 3.0, 3.0)), DEFAULT)
+def finals(config, shared_memory=0):
+    return Finals((timed(config, 2.0, 2.0, 2.0, shared_memory=shared_memory), timed(DEFAULT, 3.0, 3.0, 3.0)), DEFAULT)
 
 
-def crown(store, config, run=RUN, **where):
+def crown(store, config, run=RUN, shared_memory=0, **where):
     tuned = problem(**where)
     store.register(tuned.device, [SPECS["swiglu"]])
-    return store.add_finals(tuned, run, finals(config))
+    return store.add_finals(tuned, run, finals(config, shared_memory))
 
 
 def offer(device=H200, build=BUILD, kernel="swiglu", host="node"):

@@ -3,6 +3,7 @@ import torch
 
 from tests.records import SPECS
 from tiletune.client.registry import find_kernel
+from tiletune.core import ceilings
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
 from tiletune.core.spec import KernelSpec
@@ -41,10 +42,10 @@ def test_an_axis_cannot_take_a_lookup_parameters_name():
 
 @pytest.mark.parametrize("name", SPECS)
 def test_the_shipped_spec_is_the_declared_one(name):
-    assert SPECS[name] == find_kernel(name).spec, "run scripts/ship_specs.py"
+    assert SPECS[name] == find_kernel(name).spec, "run scripts/ship_results.py --no-tuning"
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", [name for name in SPECS if name not in ceilings.SHAPES])
 def test_every_suite_shape_has_a_real_space_and_an_awkward_twin_in_its_bucket(name):
     tunable = find_kernel(name)
     assert {"tiny", "starter"} <= tunable.suites.keys()

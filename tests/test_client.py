@@ -1,66 +1,27 @@
 """What a running program gets, and what it is spared."""
 
-import contextlib
 import dataclasses
+import gzip
 import json
 import socket
 import subprocess
 import sys
-import threading
+import warnings
+from pathlib import Path
 
 import pytest
-import torch
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.calls import recorded_launches
 from tests.processes import service
+from tests.programs import SMALL, cache, config, fake_service, here, launched_block
 from tests.records import H200, SPECS, crown, problem, shape, winner
-from tiletune.client import Client, disk_cache, refresh, resolve, runtime
-from tiletune.client.probe import probe
+from tiletune.client import Client, choices, disk_cache, explain, refresh, resolve, runtime
+from tiletune.client import service as http_client
 from tiletune.core import snapshot
-from tiletune.core.errors import BadInput
+from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.folders import cache_folder
 from tiletune.core.records import Fault, Status
-from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
 from tiletune.kernels.swiglu.tuning import SWIGLU
-
-SMALL = {"rows": 8, "width": 64, "dtype": "float32"}
-
-
-def config(block):
-    return {**SWIGLU.default(SMALL), "BLOCK": block}
-
-
-def here(**axes):
-    return {"device": probe(), "build": SWIGLU.build, **SMALL, **axes}
-
-
-def cache(*winners, origin="a database"):
-    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], winners))
-    disk_cache.write(winners[0].problem.device, origin, content)
-    return content
-
-
-def launched_block(device, rows=8, **options):
-    a, precision = torch.randn(rows, 64, device=device), PrecisionConfig(None)
-    with recorded_launches() as launches:
-        torch.testing.assert_close(swiglu(a, 1.0, precision, **options), swiglu_torch(a, 1.0, precision))
-    return launches[-1][3]["BLOCK"]
-
-
-@contextlib.contextmanager
-def fake_service(reply):
-    """Answers one request with `reply`, or never."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-
-        def answer():
-            with listener.accept()[0] as connection:
-                connection.recv(65536)
-                connection.sendall(reply)
-
-        if reply is not None:
-            threading.Thread(target=answer, daemon=True).start()
-        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 def test_a_bucket_keeps_its_served_config_until_a_refresh(store, device, monkeypatch):
@@ -107,7 +68,7 @@ def test_a_config_that_triton_refuses_is_skipped_once(device):
 
 def test_a_first_launch_during_capture_never_asks_the_service(device, monkeypatch):
     cache(winner(config(256), **here()))
-    monkeypatch.setattr(runtime, "_is_capturing", lambda: True)
+    monkeypatch.setattr(choices, "is_capturing", lambda: True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         monkeypatch.setenv("TILETUNE_URL", f"http://127.0.0.1:{listener.getsockname()[1]}")
         assert launched_block(device) == 256
@@ -116,23 +77,77 @@ def test_a_first_launch_during_capture_never_asks_the_service(device, monkeypatc
             listener.accept()
 
 
-@pytest.mark.parametrize(
-    "reply", [None, b"", b"garbage", b"HTTP/1.0 500 x\r\n\r\n", b"HTTP/1.0 200 OK\r\n\r\n[]"], ids=repr
-)
-def test_a_broken_service_costs_one_warning(reply):
+OK = b"HTTP/1.0 200 OK\r\n\r\n"
+GZIPPED = b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip\r\n\r\n"
+SOUND = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 9})]))
+NONSENSE = {
+    "silence": {},
+    "nothing": {"reply": b""},
+    "not http": {"reply": b"garbage"},
+    "an error": {"reply": b"HTTP/1.0 500 x\r\n\r\n"},
+    "other json": {"reply": OK + b"[]"},
+    "deep json": {"reply": OK + b"[" * 10**5},
+    "cut short": {"reply": OK + SOUND[:-30]},
+    "cut gzip": {"reply": GZIPPED + gzip.compress(SOUND)[:-4]},
+    "no end": {"reply": OK, "endless": b" " * 2**16},
+    "a time of NaN": {"reply": OK + SOUND.replace(b'"time_us":2.0', b'"time_us":NaN')},
+    "a list for a size": {"reply": OK + SOUND.replace(b"232448", b"[]")},
+    "an impossible axis": {"reply": OK + SOUND.replace(b'"multiple_of":2', b'"multiple_of":0')},
+}
+
+
+@pytest.mark.parametrize("kind", NONSENSE)
+def test_a_broken_service_costs_one_warning_for_all_devices(kind):
     cache(winner({"BLOCK": 2}))
-    with fake_service(reply) as url, pytest.warns(UserWarning, match="cached and default configs") as warned:
+    fault = dict(NONSENSE[kind])
+    reply = [fault.pop("reply")] if fault else []
+    with fake_service(*reply, **fault) as url, pytest.warns(UserWarning, match="cached and default") as warned:
         client = Client(url)
-        answers = [client.best("swiglu", device=H200.name, **shape(rows=rows)).match for rows in (128, 256)]
-    assert (answers, len(warned)) == (["exact", "nearest_shape"], 1)
+        answers = [client.best("swiglu", device=H200.name, **shape(rows=rows)) for rows in (128, 256)]
+        assert client.best("swiglu", device="another", **shape()).match == "default"
+    assert [(each.match, each.config) for each in answers] == [("exact", {"BLOCK": 2}), ("nearest_shape", {"BLOCK": 2})]
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize("reply", [{"endless": b" " * 999}, {}], ids=["endless", "a bomb"])
+def test_an_answer_cannot_fill_the_memory(reply):
+    start = OK if reply else GZIPPED + gzip.compress(bytes(10**7))
+    with fake_service(start, **reply) as url, pytest.raises(Unavailable, match="over 100,000 bytes"):
+        http_client.get(url, "/v1/snapshot", {}, 30, most_bytes=100_000)
+
+
+def test_where_warnings_are_errors_the_program_goes_on(device, monkeypatch, caplog):
+    with fake_service(b"garbage") as url, warnings.catch_warnings(action="error"):
+        monkeypatch.setenv("TILETUNE_URL", url)
+        assert launched_block(device) == 1024
+    assert "cached and default configs" in caplog.text
+
+
+def test_a_failure_of_the_lookup_itself_gives_the_default_and_one_warning(device, monkeypatch):
+    monkeypatch.setattr(disk_cache, "files_for", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="ZeroDivisionError") as warned:
+        assert [launched_block(device, rows) for rows in (8, 64)] == [1024, 1024]
+    assert (len(warned), "ZeroDivisionError" in str(explain("swiglu", **SMALL))) == (1, True)
+
+
+@pytest.mark.shipped
+def test_a_user_with_no_home_gets_the_shipped_results(monkeypatch):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.delenv("TILETUNE_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(Path, "home", no_home)
+    tuned = (shipped := snapshot.shipped().winners[0]).problem
+    assert Client().best(tuned.kernel, device=tuned.device.name, **tuned.shape).config == shipped.config
 
 
 def test_a_damaged_cache_file_is_ignored_with_a_warning():
-    cache(winner({"BLOCK": 2}))
+    cache(winner({"BLOCK": 2}, width=2))
     (path,) = cache_folder().rglob("*.json")
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.warns(UserWarning, match="damaged cache"):
-        assert Client().best("swiglu", device=H200.name, **shape()).match == "default"
+        assert Client().best("swiglu", device=H200.name, **shape(width=2)).match == "default"
 
 
 def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(device, tmp_path, monkeypatch):

@@ -15,8 +15,9 @@ from tests.processes import TOYS, eventually, has_ended, service
 def test_up_tunes_the_starter_suite_and_a_program_launches_the_served_configs(tmp_path):
     with service("up", *TOYS) as http:
         eventually(lambda: {job["kernel"] for job in http.get("/v1/jobs").json()["items"]} >= {"swiglu"})
-        (device,) = http.get("/v1/devices").json()["items"]
+        device = {"name": http.get("/v1/workers").json()["items"][0]["device"]}
         assert (device["name"] != "interpreter") == HAS_GPU
+        assert "recorded elsewhere" in http.get("/").text
         hopeless = {"kernel": "hopeless", "device": device["name"], "shapes": [{"n": 64}]}
         failing = http.post("/v1/jobs", json=hopeless).json()["id"]
 

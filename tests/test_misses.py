@@ -12,7 +12,7 @@ from tests.processes import eventually, service
 from tests.records import BUILD, H200, crown, shape
 from tiletune.client import Client, misses, resolve
 from tiletune.client.probe import probe
-from tiletune.core.jobs import Miss
+from tiletune.core.misses import Miss
 from tiletune.kernels.swiglu.tuning import SWIGLU
 
 MISS = {"kernel": "swiglu", "device": "nvidia_h200", "shape": shape(), "build": dataclasses.asdict(BUILD)}

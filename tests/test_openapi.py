@@ -11,7 +11,8 @@ from tests.conftest import require
 from tests.processes import service
 from tests.records import H200, RUN, crown, finals, offer, problem, shape, submit, timed
 from tiletune.core import wire
-from tiletune.core.jobs import JobRequest, Miss
+from tiletune.core.jobs import JobRequest
+from tiletune.core.misses import Miss
 from tiletune.core.overrides import Pin
 
 ODD_VALUES = [None, "", "\0", "\ud800", "x" * 3000, -1, 0.5, 2**64, 1e308, float("nan"), True, [], {"": [{}]}]

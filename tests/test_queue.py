@@ -11,7 +11,8 @@ from tests.records import BUILD, H100, H200, SPECS, enrolled, finals, offer, pro
 from tiletune.core import limits
 from tiletune.core.axes import Axis
 from tiletune.core.errors import QueueFull
-from tiletune.core.jobs import JobRequest, Miss, Progress
+from tiletune.core.jobs import JobRequest, Progress
+from tiletune.core.misses import Miss
 from tiletune.core.records import Build, Status, Trial
 from tiletune.store import Store, misses
 from tiletune.store.models import Base, UtcTime

@@ -15,6 +15,7 @@ PRODUCT = {"m": 256, "n": 256, "k": 256, "density": 0.5}
 SHAPES = [
     ("swiglu", {"rows": 128, "width": 5760, "dtype": "bfloat16"}),
     ("swiglu", {"rows": 3, "width": 14, "dtype": "float32"}),
+    ("ceiling_copy", {"size": 4096}),
     ("routing", {"tokens": 3, "experts": 160, "topk": 6, "dtype": "float32", "sm_first": True}),
     ("routing", {"tokens": 1024, "experts": 128, "topk": 4, "dtype": "bfloat16"}),
     ("routing", {"tokens": 16384, "experts": 256, "topk": 8, "dtype": "float16"}),

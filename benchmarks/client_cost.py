@@ -1,0 +1,146 @@
+"""What the client costs a program: per launch beside `triton.autotune`, at import, and to load its winners.
+
+It needs no GPU. The kernel's own launch is replaced by a call that does nothing, so only the host time that each
+wrapper adds is left.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import os
+import platform
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import empty_state, table, write_report
+from benchmarks.large_store import BUILDS, DEVICES, SPECS, made_up_trial, random_shape
+from tiletune.core import snapshot
+from tiletune.core.records import Problem, Winner, now
+from tiletune.core.values import Shape, canonical
+
+ROUNDS, CALLS, PROCESSES, WINNERS = 31, 5000, 11, 5000
+
+_IMPORT = """
+import sys, time, torch, triton
+started = time.perf_counter()
+import tiletune.client
+print(time.perf_counter() - started)
+assert not {"sqlalchemy", "fastapi", "httpx"} & sys.modules.keys()
+"""
+_LOAD = """
+import time, torch, triton
+from tiletune.client import Client
+started = time.perf_counter()
+answer = Client().best("swiglu", device={device!r}, **{shape!r})
+print(time.perf_counter() - started)
+assert answer.match == {match!r}
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    output = parser.parse_args().output
+    with tempfile.TemporaryDirectory() as folder:
+        environment = empty_state(Path(folder))
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ.clear()
+        os.environ.update(environment)
+        added = added_microseconds()
+        starts = {"import": median_milliseconds(_IMPORT)}
+        for kernels in (list(SPECS), ["swiglu"]):
+            shape = cache_winners(kernels)
+            for match, width in (("exact", shape["width"]), ("nearest_shape", shape["width"] + 2)):
+                program = _LOAD.format(device=DEVICES[0].name, shape=shape | {"width": width}, match=match)
+                starts[f"{WINNERS:,} winners of {', '.join(kernels)}: first {match}"] = median_milliseconds(program)
+
+    import torch
+    import triton
+
+    cores, versions = len(os.sched_getaffinity(0)), f"torch {torch.__version__}, Triton {triton.__version__}"
+    rows = [(name, f"{time:.2f}", f"{time / added['triton.autotune']:.2f}") for name, time in added.items()]
+    write_report(
+        output,
+        "client_cost",
+        f"{cores} cores, Python {platform.python_version()}, {versions}",
+        {"added_us": added, "starts_ms": starts},
+        table(("a hit through", "adds, µs", "of triton.autotune's"), rows),
+        table(("in a new process", "ms"), [(name, f"{time:.0f}") for name, time in starts.items()]),
+    )
+
+
+def added_microseconds() -> dict[str, float]:
+    import torch
+    import triton
+
+    from tiletune.client import disk_cache, register, resolve, runtime
+    from tiletune.client.probe import gpu_count, probe
+    from tiletune.kernels.common import DTYPE_NAMES
+    from tiletune.kernels.swiglu.kernel import _swiglu
+    from tiletune.kernels.swiglu.tuning import SWIGLU
+
+    kernel = triton.JITFunction(_swiglu.fn)
+    kernel.run = lambda *args, **options: None
+    a = torch.empty(128, 5760, dtype=torch.bfloat16, device="cuda" if gpu_count() else "cpu")
+    arguments, config = (a, a, None, a.numel() // 2, 2880, 1.702, 7.0), SWIGLU.default({})
+
+    def launcher(chosen: Any, *inputs: Any) -> None:
+        kernel[(1,)](*inputs, BLOCK=chosen["BLOCK"], STEPS=1, STAGES=1, EVICTION="", num_warps=chosen["num_warps"])
+
+    ours = register(dataclasses.replace(SWIGLU, name="timed", launch=launcher))
+    axes = {"rows": 128, "width": 5760, "dtype": "bfloat16"}
+    winner = Winner(Problem(ours.name, axes, probe(), ours.build), config, 1.0, 1.0, 0, now())
+    disk_cache.write(probe(), "benchmark", snapshot.encode(snapshot.Snapshot([ours.spec], [winner])))
+    assert resolve("timed", **axes).match == "exact"
+    configs = [triton.Config({"BLOCK": block, "STEPS": 1, "STAGES": 1, "EVICTION": ""}) for block in (512, 1024)]
+    peer = triton.autotune(configs, key=["size", "columns"], do_bench=lambda call, quantiles: [1.0] * 3)(kernel)
+
+    def built_in(rows: int = 128, width: int = 5760) -> None:
+        runtime.launch(ours, {"rows": rows, "width": width, "dtype": DTYPE_NAMES[a.dtype]}, a.device, None, *arguments)
+
+    def resolved(rows: int = 128, width: int = 5760) -> None:
+        launcher(resolve("timed", rows=rows, width=width, dtype=a.dtype).config, *arguments)
+
+    calls: dict[str, Callable[[], object]] = {
+        "bare": lambda: launcher(config, *arguments),
+        "a built-in kernel's lookup": built_in,
+        "resolve": resolved,
+        # Through a function too, as the others are.
+        "triton.autotune": lambda: (lambda *inputs: peer[(1,)](*inputs))(*arguments),
+    }
+    rounds = [{name: timeit.timeit(call, number=CALLS) for name, call in calls.items()} for _ in range(ROUNDS + 1)][1:]
+    return {
+        name: statistics.median(times[name] - times["bare"] for times in rounds) * 1e6 / CALLS
+        for name in calls
+        if name != "bare"
+    }
+
+
+def cache_winners(kernels: list[str]) -> Shape:
+    """Puts made-up winners into the disk cache, and returns the shape of one of SwiGLU's."""
+    from tiletune.client import disk_cache
+
+    chance, winners = random.Random(0), {}
+    for kernel in itertools.takewhile(lambda _: len(winners) < WINNERS, itertools.cycle(kernels)):
+        problem = Problem(kernel, random_shape(chance, kernel), DEVICES[0], BUILDS[0])
+        winner = Winner(problem, made_up_trial(chance).config, chance.uniform(9, 10), chance.uniform(10, 11), 0, now())
+        winners[kernel, canonical(SPECS[kernel].bucket(problem.shape))] = winner
+    content = snapshot.Snapshot(list(SPECS.values()), list(winners.values()), DEVICES[0])
+    disk_cache.write(DEVICES[0], "benchmark", snapshot.encode(content))
+    return next(winner.problem.shape for winner in winners.values() if winner.problem.kernel == "swiglu")
+
+
+def median_milliseconds(program: str) -> float:
+    runs = (subprocess.check_output([sys.executable, "-P", "-c", program], timeout=120) for _ in range(PROCESSES))
+    return 1000 * statistics.median(map(float, runs))
+
+
+if __name__ == "__main__":
+    main()

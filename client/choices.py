@@ -1,0 +1,112 @@
+"""What a process has settled on: for each shape, the best config that it can launch."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tiletune.client import misses
+from tiletune.client.declaration import Tunable
+from tiletune.client.library import Library
+from tiletune.client.notices import warn
+from tiletune.client.probe import is_capturing
+from tiletune.client.shelf import Shelf
+from tiletune.client.sources import UnreadablePin
+from tiletune.core import grids
+from tiletune.core.device import Device
+from tiletune.core.lookup import Answer, Match, answer_of
+from tiletune.core.misses import Miss
+from tiletune.core.records import Winner
+from tiletune.core.values import Config, Shape, canonical
+
+MOST_REMEMBERED = 16384
+
+Bucket = tuple[Tunable, Device, str]
+
+
+class Rejection(NamedTuple):
+    match: Match
+    winner: Winner
+    reason: str
+
+
+class Choice(NamedTuple):
+    answer: Answer
+    winner: Winner | None
+    rejected: Sequence[Rejection]
+    shelf: Shelf | None
+    """None if the lookup itself failed."""
+    failure: str | None = None
+
+
+class Choices:
+    """Threads may race to fill an entry; `setdefault` makes them agree."""
+
+    def __init__(self, library: Library | None = None, earlier: "Choices | None" = None) -> None:
+        self.hits: dict[tuple[Any, ...], Answer] = {}
+        """By whatever the callers have at hand, so that a repeated call costs one lookup."""
+        self.current_gpu: Callable[[], int] | None = None
+        self._libraries = {library.url: library} if library else {}
+        self._shelves: dict[Bucket, Shelf] = {}
+        self._refusals: dict[tuple[Bucket, str], str] = earlier._refusals if earlier else {}
+        self._has_warned = False
+
+    @property
+    def library(self) -> Library:
+        url = os.environ.get("TILETUNE_URL") or None
+        return self._libraries.get(url) or self._libraries.setdefault(url, Library(url))
+
+    def choose(self, tunable: Tunable, shape: Shape, device: Device, reports: bool = True) -> Choice:
+        try:
+            choice = self._choose(tunable, shape, device)
+            if reports and choice.answer.match is not Match.EXACT:
+                unusable = any(each.match is Match.EXACT for each in choice.rejected)
+                miss = Miss(tunable.name, device.name, dict(shape), tunable.build, unusable)
+                misses.report(self.library.url, _bucket(tunable, shape, device)[2], miss)
+        except UnreadablePin:
+            raise
+        except Exception as error:  # The default config is always right, so no fault of ours need reach the program.
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"tiletune uses default configs, as a lookup for {tunable.name} failed: {error!r}")
+            return Choice(_default(tunable, shape), None, (), None, repr(error))
+        return choice
+
+    def remember(self, key: tuple[Any, ...], answer: Answer) -> None:
+        if len(self.hits) >= MOST_REMEMBERED:
+            self.hits.clear()
+        self.hits[key] = answer
+
+    def refuse(self, tunable: Tunable, shape: Shape, device: Device, config: Config | None, reason: str) -> None:
+        self._refusals[_bucket(tunable, shape, device), canonical(config)] = reason
+        self.hits.clear()
+
+    def _choose(self, tunable: Tunable, shape: Shape, device: Device) -> Choice:
+        bucket, build = _bucket(tunable, shape, device), tunable.build
+        rejected: list[Rejection] = []
+        if (shelf := self._shelves.get(bucket)) is None:
+            shelf = self.library.shelf(device, may_wait=not is_capturing())
+            # A bucket that was settled during a capture keeps that config when the service's winners arrive.
+            if not self.library.is_final(shelf):
+                shelf = self._shelves.setdefault(bucket, shelf)
+        for match, winner, objection in shelf.ranking(tunable.spec, shape, device, build):
+            if not (reason := objection or self._objection(bucket, shape, winner.config)):
+                return Choice(answer_of(match, winner), winner, rejected, shelf)
+            rejected.append(Rejection(match, winner, reason))
+        return Choice(_default(tunable, shape), None, rejected, shelf)
+
+    def _objection(self, bucket: Bucket, shape: Shape, config: Config) -> str | None:
+        tunable = bucket[0]
+        if tunable.allows(config, shape):
+            refusal = self._refusals.get((bucket, canonical(config)))
+            return refusal and f"Triton refused it: {refusal}"
+        if grids.contains(tunable.space, config):
+            return "it fails the kernel's constraint for this shape"
+        return "it is not in the kernel's space"
+
+
+def _bucket(tunable: Tunable, shape: Shape, device: Device) -> Bucket:
+    return tunable, device, canonical(tunable.spec.bucket(shape))
+
+
+def _default(tunable: Tunable, shape: Shape) -> Answer:
+    return Answer(tunable.name, Match.DEFAULT, tunable.default(shape))

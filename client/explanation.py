@@ -1,0 +1,62 @@
+"""Why a call gets the config that it gets."""
+
+from dataclasses import dataclass
+
+from tiletune.client.choices import Choice
+from tiletune.client.sources import Source
+from tiletune.core.lookup import Answer, answer_of
+from tiletune.core.values import Shape, describe
+
+
+@dataclass(frozen=True)
+class Skipped:
+    answer: Answer
+    source: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Printing it gives a few readable lines."""
+
+    shape: Shape
+    answer: Answer
+    source: str
+    """`service`, `disk cache`, `shipped results`, `TILETUNE_SNAPSHOT`, or `declaration` for the default."""
+    skipped: list[Skipped]
+    """The better candidates, best first."""
+    sources: dict[str, str]
+    """What each source had of this kernel, in order of precedence."""
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.answer.kernel} {describe(self.shape)}",
+            f"config:   {describe(self.answer.config or {})}",
+            f"match:    {self.answer.match}, from the {self.source}",
+        ]
+        if measured := self.answer.build:
+            where = f"{describe(self.answer.shape or {})} on {self.answer.device}"
+            lines.append(f"measured: {where}, Triton {measured.triton}, {measured.source}")
+        for each in self.skipped:
+            config = describe(each.answer.config or {})
+            lines.append(f"skipped:  {config} ({each.answer.match}, from the {each.source}): {each.reason}")
+        return "\n".join([*lines, *(f"source:   {name}: {state}" for name, state in self.sources.items())])
+
+
+def explanation_of(shape: Shape, choice: Choice) -> Explanation:
+    shelf, answer = choice.shelf, choice.answer
+    if shelf is None:
+        return Explanation(shape, answer, "declaration", [], {"all": f"the lookup failed: {choice.failure}"})
+    return Explanation(
+        shape,
+        answer,
+        shelf.source_of(choice.winner) if choice.winner else "declaration",
+        [Skipped(answer_of(match, winner), shelf.source_of(winner), why) for match, winner, why in choice.rejected],
+        {source.name: _state(source, answer.kernel) for source in shelf.sources},
+    )
+
+
+def _state(source: Source, kernel: str) -> str:
+    count = sum(sheet.count(kernel) for sheet in source.sheets)
+    held = f"{count:,} {'winner' if count == 1 else 'winners'} of this kernel"
+    return "; ".join(filter(None, [held if source.sheets or not source.trouble else None, source.trouble]))

@@ -1,0 +1,18 @@
+"""What programs report."""
+
+from dataclasses import dataclass
+
+from tiletune.core.records import Build
+from tiletune.core.values import Shape
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A shape for which a program had no exact winner."""
+
+    kernel: str
+    device: str
+    shape: Shape
+    build: Build | None = None
+    unusable: bool = False
+    """There is an exact winner, but the program cannot launch it."""

@@ -1,0 +1,64 @@
+"""A snapshot whose winners are decoded only as lookups reach them. Decoding thousands would stall a launch."""
+
+from collections.abc import Mapping, Sequence
+
+from tiletune.core import snapshot, wire
+from tiletune.core.records import Winner
+from tiletune.core.values import Scalar
+
+_WINNERS, _FAULTS = b',"winners":[', b'],"faults":['
+_DEVICE, _CONFIG = b',"device":{', b',"config":{'
+_TUNED_AT = b',"tuned_at":"'
+_SHIPPED = b',"shipped":true'
+
+
+class Sheet:
+    """Only an intact checksum vouches for the layout, and for lines not yet read. Other content is decoded at once."""
+
+    def __init__(self, content: bytes) -> None:
+        self._lines: Sequence[bytes] = ()
+        if snapshot.is_intact(content):
+            head, _, rest = content.partition(_WINNERS)
+            winners, _, tail = rest.partition(_FAULTS)
+            self._lines, content = winners[1:].split(b",\n") if winners else (), head + _WINNERS + _FAULTS + tail
+        self.head = snapshot.decode(content)
+        """Everything but the winners that are left for later."""
+        self._by_kernel: dict[str, list[bytes]] = {}
+        self._decoded: dict[bytes, Winner] = {}
+
+    def winners(self, kernel: str, values: Mapping[str, Scalar]) -> list[Winner]:
+        """At least those whose shapes have these values, or lack the axis."""
+        lines = self._lines_of(kernel)
+        for name, value in values.items():
+            # A whole number may stand in a shape as 2 or as 2.0.
+            if not isinstance(value, float):
+                key = wire.dumps(name) + b":"
+                pair = key + wire.dumps(value)
+                lines = [line for line in lines if pair in line or key not in line]
+        return [*(winner for winner in self.head.winners if winner.problem.kernel == kernel), *map(self._decode, lines)]
+
+    def latest(self, kernel: str) -> list[Winner]:
+        """At least the last-tuned winner of each device and build, of the shipped ones and of the others."""
+        last: dict[object, tuple[bytes, bytes]] = {}
+        for line in self._lines_of(kernel):
+            ending = line[line.rfind(_TUNED_AT) :]
+            group = line[line.find(_DEVICE) : line.rfind(_CONFIG)], _SHIPPED in ending
+            if group not in last or ending > last[group][0]:
+                last[group] = ending, line
+        decoded = (self._decode(line) for _, line in last.values())
+        return [*(winner for winner in self.head.winners if winner.problem.kernel == kernel), *decoded]
+
+    def count(self, kernel: str) -> int:
+        return len(self._lines_of(kernel)) + sum(winner.problem.kernel == kernel for winner in self.head.winners)
+
+    def holds(self, winner: Winner) -> bool:
+        return any(winner is own for own in (*self.head.winners, *list(self._decoded.values())))
+
+    def _lines_of(self, kernel: str) -> list[bytes]:
+        if kernel not in self._by_kernel:
+            start = b'{"kernel":%s,' % wire.dumps(kernel)
+            self._by_kernel[kernel] = [line for line in self._lines if line.startswith(start)]
+        return self._by_kernel[kernel]
+
+    def _decode(self, line: bytes) -> Winner:
+        return self._decoded.get(line) or self._decoded.setdefault(line, snapshot.decode_winner(line))

@@ -1,0 +1,92 @@
+"""Tunes every built-in suite on this GPU, and rewrites the results and kernel specs that ship in the package.
+
+The shipped results of other devices are kept.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import gzip
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tiletune.client.probe import gpu_count
+from tiletune.client.registry import load_kernels
+from tiletune.core import archive, snapshot
+from tiletune.core.archive import Archive
+from tiletune.core.device import INTERPRETER
+from tiletune.core.records import SHIPPED_HOST, Problem
+from tiletune.core.spec import KernelSpec
+from tiletune.store import Store, exports
+
+LARGEST_BYTES = 2_000_000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--db", help="keep the trials here, so that an interrupted run can go on")
+    parser.add_argument("--no-tuning", action="store_true", help="ship what --db holds; without it, update the specs")
+    parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "core", help="a folder")
+    arguments = parser.parse_args()
+    built_in = [each for each in load_kernels().values() if each.launch.__module__.startswith("tiletune.")]
+
+    with tempfile.TemporaryDirectory() as folder:
+        db = arguments.db or f"{folder}/tiletune.db"
+        if not arguments.no_tuning:
+            if not gpu_count():
+                sys.exit("Shipped results must come from a GPU, and none is in use.")
+            for suite in sorted({name for each in built_in for name in each.suites} - {"tiny"}):
+                subprocess.run(
+                    [sys.executable, "-P", "-m", "tiletune.cli", "tune", f"--suite={suite}", f"--db={db}"], check=True
+                )
+        store = Store(db)
+        with contextlib.closing(store.database), store.database.reading() as session:
+            measured = exports.archive(session, exports.Selection(), with_trials=True)
+            content = combine(archive.shipped(), measured, [each.spec for each in built_in])
+    write(content, arguments.output)
+
+
+def combine(old: Archive, new: Archive, specs: list[KernelSpec]) -> Archive:
+    if new.withdrawn or any(winner.pinned or winner.disturbed for winner in new.snapshot.winners):
+        sys.exit("The database has pins, withdrawn runs or disturbed winners. Tune again on an idle GPU.")
+    names, dossiers = {spec.name for spec in specs}, list(new.dossiers)
+    retuned = {dossier.problem.device for dossier in dossiers}
+
+    def is_kept(problem: Problem, source: Archive) -> bool:
+        return (
+            problem.kernel in names
+            and problem.device != INTERPRETER
+            and (source is new or problem.device not in retuned)
+        )
+
+    new = dataclasses.replace(new, dossiers=dossiers)
+    kept = [dossier for each in (old, new) for dossier in each.dossiers if is_kept(dossier.problem, each)]
+    winners = [winner for each in (old, new) for winner in each.snapshot.winners if is_kept(winner.problem, each)]
+    faults = [fault for each in (old, new) for fault in each.snapshot.faults if is_kept(fault.problem, each)]
+    used = {entry.run for dossier in kept for entry in dossier.entries}
+    runs = {run.id: run for each in (old, new) for run in each.runs if run.id in used}
+    return Archive(
+        snapshot.Snapshot(specs, [dataclasses.replace(winner, shipped=True) for winner in winners], None, faults),
+        [dataclasses.replace(run, host=SHIPPED_HOST, card="not recorded") for run in runs.values()],
+        dossiers=kept,
+    )
+
+
+def write(content: Archive, folder: Path) -> None:
+    """Programs read only the first file, so it holds no trials."""
+    files = {
+        snapshot.SHIPPED_PATH.name: snapshot.encode(content.snapshot),
+        archive.SHIPPED_PATH.name: gzip.compress(b"".join(archive.pieces(content)), mtime=0),
+    }
+    if (size := sum(map(len, files.values()))) > LARGEST_BYTES:
+        sys.exit(f"The results take {size:,} bytes, and may take {LARGEST_BYTES:,}. Nothing was written.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    print(f"{len(content.snapshot.winners)} winners in {size:,} bytes, written to {folder}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""The parts of a program that launches SwiGLU, and of its surroundings."""
+
+import contextlib
+import socket
+import threading
+
+import torch
+
+from benchmarks.calls import recorded_launches
+from tests.records import SPECS
+from tiletune.client import disk_cache
+from tiletune.client.probe import probe
+from tiletune.core import snapshot
+from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
+from tiletune.kernels.swiglu.tuning import SWIGLU
+
+SMALL = {"rows": 8, "width": 64, "dtype": "float32"}
+
+
+def config(block):
+    return {**SWIGLU.default(SMALL), "BLOCK": block}
+
+
+def here(**axes):
+    return {"device": probe(), "build": SWIGLU.build, **SMALL, **axes}
+
+
+def cache(*winners, origin="a database"):
+    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], winners))
+    disk_cache.write(winners[0].problem.device, origin, content)
+    return content
+
+
+def launched_block(device, rows=8, **options):
+    a, precision = torch.randn(rows, 64, device=device), PrecisionConfig(None)
+    with recorded_launches() as launches:
+        torch.testing.assert_close(swiglu(a, 1.0, precision, **options), swiglu_torch(a, 1.0, precision))
+    return launches[-1][3]["BLOCK"]
+
+
+@contextlib.contextmanager
+def fake_service(*reply, endless=b""):
+    """Answers the first request with `reply`, then `endless` until the caller hangs up. With no reply it is silent."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def answer():
+            with contextlib.suppress(OSError), listener.accept()[0] as connection:
+                connection.recv(65536)
+                connection.sendall(*reply)
+                while endless:
+                    connection.sendall(endless)
+
+        if reply:
+            threading.Thread(target=answer, daemon=True).start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"

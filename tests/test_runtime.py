@@ -1,0 +1,312 @@
+"""A running program beside a real service: sources, threads, forks, several GPUs, refreshing and explaining."""
+
+import dataclasses
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from triton.runtime.errors import OutOfResources
+
+from tests.processes import eventually, service, tiletune, tiletune_json
+from tests.programs import SMALL, cache, config, here, launched_block
+from tests.records import BUILD, H100, H200, RUN, SPECS, crown, problem, shape, winner
+from tiletune.client import Client, choices, disk_cache, explain, precompile, refresh, resolve, runtime, sources
+from tiletune.client.library import Library
+from tiletune.client.shelf import Shelf
+from tiletune.core import snapshot
+from tiletune.core.device import Device
+from tiletune.core.errors import BadInput
+from tiletune.core.folders import cache_folder
+from tiletune.core.lookup import Catalog
+from tiletune.core.records import Build, Fault, Status, Trial
+from tiletune.core.sheet import Sheet
+from tiletune.kernels.swiglu.tuning import SWIGLU
+
+ROOT = Path(__file__).parents[1]
+NVL = dataclasses.replace(H200, name="NVIDIA H200 NVL")
+SMALL_CARD = Device("A small card", "sm_90", 40, 101_376, 2**25)
+
+
+@pytest.fixture
+def http(store, monkeypatch):
+    with service() as running:
+        monkeypatch.setenv("TILETUNE_URL", running.url)
+        yield running
+    refresh(every=0)
+
+
+def python(program):
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def on_gpus(monkeypatch, *devices):
+    """Returns a function that gives the block which a launch on one of these devices gets."""
+    monkeypatch.setattr(runtime, "probe", lambda index=0: devices[index])
+    tunable = dataclasses.replace(SWIGLU, launch=lambda chosen: chosen["BLOCK"])
+    tunable.__dict__["build"] = BUILD
+    return lambda index, **axes: runtime.launch(tunable, SMALL | axes, torch.device("cuda", index), None)
+
+
+def test_each_gpu_model_of_a_process_gets_its_own_winner_or_one_that_fits(store, http, monkeypatch):
+    other_arch = Device("NVIDIA A100", "sm_80", 108, 166_912, 2**25)
+    crown(store, config(256), shared_memory=147_456, **SMALL)
+    crown(store, config(512), device=other_arch, **SMALL)
+    block_on = on_gpus(monkeypatch, H200, other_arch, NVL, SMALL_CARD)
+    assert [block_on(index) for index in (0, 1, 2, 3, 0)] == [256, 512, 256, 1024, 256]
+
+    monkeypatch.setattr(runtime, "probe", lambda: SMALL_CARD)
+    (skipped,) = explain("swiglu", **SMALL).skipped
+    assert (skipped.answer.match, skipped.source) == ("similar_device", "service")
+    assert skipped.reason == "it needs 147,456 bytes of shared memory, and the device has 101,376"
+
+
+def test_with_no_service_a_similar_gpu_of_the_machine_borrows_from_the_cache(monkeypatch):
+    content = snapshot.Snapshot([SPECS["swiglu"]], [winner(config(256), **SMALL)], H200, store="local")
+    disk_cache.write(H200, "a database", snapshot.encode(content))
+    block_on = on_gpus(monkeypatch, NVL, Device("NVIDIA A100", "sm_80", 108, 166_912, 2**25))
+    assert [block_on(0), block_on(1)] == [256, 1024]
+
+
+def test_sources_rank_by_tier_then_service_cache_and_package(store, http, monkeypatch):
+    everywhere, cached_too, only_shipped = ({"width": width} for width in (2, 128, 4096))
+    packaged = [
+        dataclasses.replace(winner({"BLOCK": 3}, **at), shipped=True) for at in (everywhere, cached_too, only_shipped)
+    ]
+    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], packaged))
+    monkeypatch.setattr(sources, "shipped", lambda: sources.Source(sources.SHIPPED, [Sheet(content)]))
+    crown(store, {"BLOCK": 11}, **everywhere)
+    crown(store, {"BLOCK": 11}, build=Build("3.5.0", "aaaa"), **only_shipped)
+    cache(winner({"BLOCK": 2}, **everywhere), winner({"BLOCK": 2}, **cached_too))
+    answers = [
+        Client().best("swiglu", device=H200.name, **shape(**at)) for at in (everywhere, cached_too, only_shipped)
+    ]
+    assert [(each.match, each.config["BLOCK"]) for each in answers] == [("exact", 11), ("exact", 2), ("exact", 3)]
+
+    store.add_trials(problem(**only_shipped), RUN, [Trial({"BLOCK": 3}, Status.WRONG, reason="differs")])
+    assert Client().best("swiglu", device=H200.name, **shape(**only_shipped)).config == {"BLOCK": 11}
+
+
+def test_explain_names_the_source_the_tier_and_why_each_better_candidate_was_skipped(store, http, device, caplog):
+    crown(store, {"BLOCK": "removed"}, **here())
+    crown(store, config(128), **here(build=BUILD))
+    crown(store, config(2048), **here(rows=16))
+    store.add_trials(problem(**here()), RUN, [Trial(config(2048), Status.WRONG, reason="differs")])
+    cache(winner(config(512), **here(rows=32)))
+    found = explain("swiglu", **SMALL)
+    assert (found.answer.match, found.answer.config, found.source) == ("nearest_shape", config(512), "disk cache")
+    assert [(each.answer.match, each.source, each.reason[:17]) for each in found.skipped] == [
+        ("exact", "service", "it is not in the "),
+        ("other_build", "service", "it fails the kern"),
+        ("nearest_shape", "service", "its trial on dtyp"),
+    ]
+    assert list(found.sources.items())[:2] == [
+        ("service", "3 winners of this kernel"),
+        ("disk cache", "1 winner of this kernel"),
+    ]
+    assert tiletune_json("explain", "swiglu", "rows=8", "width=64", "dtype=fp32") == dataclasses.asdict(found)
+    assert store.queue.jobs(None, 1) == []
+    with caplog.at_level(logging.DEBUG, "tiletune.client"):
+        assert launched_block(device) == 512
+    assert str(found) in caplog.text
+
+
+@pytest.mark.parametrize("error", [OutOfResources(9, 8, "threads"), RuntimeError("PassManager::run failed")], ids=repr)
+def test_precompile_finds_a_refusal_and_leaves_the_random_numbers_alone(device, monkeypatch, error):
+    def launch(chosen, a, *_):
+        tried.append((chosen["BLOCK"], len(a)))
+        if chosen["BLOCK"] == 256:
+            raise error
+
+    tried = []
+    monkeypatch.setitem(runtime.tunables, "swiglu", tunable := dataclasses.replace(SWIGLU, launch=launch))
+    cache(winner(config(256), **here(build=tunable.build)), winner(config(512), **here(width=4096, rows=1)))
+    states = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="skips"):
+        assert precompile("swiglu") == 4
+    assert sorted(tried) == [(256, 5), (512, 1), (1024, 5), (1024, 6), (1024, 8)]
+    assert torch.equal(states, torch.get_rng_state())
+    assert explain("swiglu", **SMALL).skipped[0].reason == f"Triton refused it: {error}"
+    with pytest.raises(BadInput, match="topk=9"):
+        precompile("routing", tokens=4, experts=8, topk=9, dtype="float32")
+
+
+def test_precompile_covers_every_binary_that_a_range_of_sizes_needs(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = python("""
+import json, torch
+from tiletune.client import precompile, runtime
+from tiletune.client.registry import find_kernel
+from tiletune.tuner.compiling import Target, aim_at, watch_launches
+aim_at(Target("cuda", 90, 32))
+sizes, cpu = range(1, 300), torch.device("cpu")
+for name, axis, rest in [("swiglu", "rows", {"width": 6}), ("routing", "tokens", {"experts": 24, "topk": 3})]:
+    tunable, rest = find_kernel(name), rest | {"dtype": "bf16"}
+    with watch_launches(dry=True) as ahead:
+        launches = precompile(name, **{axis: sizes}, **rest)
+    with watch_launches(dry=True) as needed:
+        for shape in (tunable.spec.shape({axis: size, **rest}) for size in sizes):
+            runtime.launch(tunable, shape, cpu, None, *tunable.make_inputs(shape, cpu))
+    print(json.dumps([launches, len(set(needed.requests)), len(set(needed.requests) - set(ahead.requests))]))
+""")
+    counts = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [(launches < 40, binaries > 1, missing) for launches, binaries, missing in counts] == [(True, True, 0)] * 2
+
+
+def test_threads_share_one_request_and_never_each_others_config(store, http, monkeypatch):
+    crown(store, config(256), **SMALL)
+    crown(store, config(512), **SMALL | {"width": 4096})
+    block_on, asked, real, start = on_gpus(monkeypatch, H200), [], sources.served, threading.Barrier(8)
+    monkeypatch.setattr(sources, "served", lambda url, device, _: asked.append(url) or real(url, device, 30))
+
+    def launches(width):
+        start.wait()
+        return {block_on(0, width=width, rows=5 + turn % 4) for turn in range(500)}
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(launches, [64, 4096] * 4)) == [{256}, {512}] * 4
+    assert asked == [http.url]
+
+
+def test_a_resolved_config_is_the_callers_to_change():
+    resolve("swiglu", **SMALL).config.clear()
+    assert resolve("swiglu", **SMALL).config == SWIGLU.default(SMALL)
+    with pytest.raises(BadInput, match="axis 'rows'"):
+        resolve("swiglu", **SMALL | {"rows": [8]})
+
+
+def test_a_bucket_settled_during_a_capture_keeps_its_config_and_later_ones_get_the_services(store, http, monkeypatch):
+    crown(store, config(256), **SMALL)
+    crown(store, config(512), **SMALL | {"rows": 1024})
+    block_on = on_gpus(monkeypatch, H200)
+    with monkeypatch.context() as capture:
+        capture.setattr(choices, "is_capturing", lambda: True)
+        assert block_on(0) == 1024
+    assert [block_on(0, rows=1024), block_on(0, rows=7)] == [512, 1024]
+
+
+def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store, http, monkeypatch):
+    crown(store, config(256), **SMALL)
+    block_on, real = on_gpus(monkeypatch, H200), sources.served
+    refresh(every=0.1)
+    assert block_on(0) == 256
+    askers = []
+    monkeypatch.setattr(sources, "served", lambda *args: askers.append(threading.current_thread()) or real(*args))
+
+    def after_two_more_reloads():
+        seen = len(askers)
+        eventually(lambda: len(askers) > seen + 2, 30)
+        return runtime._choices
+
+    assert after_two_more_reloads() is after_two_more_reloads()
+    crown(store, config(512), **SMALL)
+    eventually(lambda: block_on(0) == 512, 30)
+    http.process.kill()
+    after_two_more_reloads()
+    assert (block_on(0, rows=7), threading.main_thread() in askers) == (512, False)
+    with pytest.raises(BadInput, match="every"):
+        refresh(every=-1)
+
+
+def test_a_child_forked_during_a_load_loads_refreshes_and_reports_for_itself(store, http):
+    crown(store, config(256), **here())
+    python("""
+import os, threading
+from tests.processes import eventually
+from tests.programs import SMALL, config, here
+from tests.records import crown
+from tiletune.client import misses, refresh, resolve, sources
+from tiletune.store import Store
+real, loading, forked = sources.served, threading.Event(), threading.Event()
+def held_up(url, device, seconds):
+    loading.set()
+    forked.wait()
+    return real(url, device, 30)
+sources.served = held_up
+refresh(every=0.1)
+threading.Thread(target=lambda: resolve("swiglu", **SMALL)).start()
+loading.wait()
+child = os.fork()
+forked.set()
+if not child:
+    crown(Store(), config(512), **here(rows=16))
+    eventually(lambda: resolve("swiglu", **SMALL | {"rows": 16}).config == config(512), 60)
+    crown(Store(), config(2048), **here(rows=16))
+    eventually(lambda: resolve("swiglu", **SMALL | {"rows": 16}).config == config(2048), 60)
+    resolve("swiglu", **SMALL | {"width": 9000})
+    eventually(lambda: any(job.shapes[0]["width"] == 9000 for job in Store().queue.jobs(None, 9)), 60)
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+""")
+
+
+def test_eight_ranks_share_a_cache_folder(store, http):
+    for width in range(2, 100, 2):
+        crown(store, {"BLOCK": width}, width=width)
+    program = f"""
+import sys
+from tiletune.client import Client, library
+library.LONGEST_WAIT_SECONDS = 60
+for turn in range(20):
+    client = Client(None if turn % 2 else {http.url!r})
+    assert client.best("swiglu", device={H200.name!r}, **{shape(width=8)}).config == {{"BLOCK": 8}}
+"""
+    options = {"stderr": subprocess.PIPE, "env": os.environ | {"TILETUNE_URL": ""}}
+    ranks = [subprocess.Popen([sys.executable, "-c", program], **options) for _ in range(8)]
+    assert [(rank.communicate()[1], rank.returncode) for rank in ranks] == [(b"", 0)] * 8
+    (left,) = (path for path in cache_folder().rglob("*") if path.is_file())
+    assert len(snapshot.decode(left.read_bytes()).winners) == 49
+
+
+def test_an_unchanged_snapshot_is_not_sent_again(store, http, monkeypatch):
+    crown(store, {"BLOCK": 2})
+    sizes, real = [], sources.service._read
+    monkeypatch.setattr(sources.service, "_read", lambda *args: sizes.append(len(body := real(*args))) or body)
+    origins = [Library(http.url).shelf(H200).sources[0].sheets[0].count("swiglu") for _ in range(2)]
+    assert (origins, sizes[0] > 0, sizes[1]) == ([1, 1], True, 0)
+
+
+PLACES = st.fixed_dictionaries(
+    {
+        "rows": st.sampled_from([1, 3, 4, 16, 100]),
+        "width": st.sampled_from([2, 6, 64, 66, 640]),
+        "dtype": st.sampled_from(["float16", "bfloat16"]),
+        "device": st.sampled_from([H200, H100]),
+        "build": st.sampled_from([BUILD, Build("3.9.0", "aaaa"), Build("3.9.0", "bbbb")]),
+    }
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(PLACES, max_size=30), st.lists(PLACES, max_size=4), PLACES)
+def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tuned, faulted, asked):
+    spec, by_slot = SPECS["swiglu"], {}
+    for number, place in enumerate(tuned):
+        made = dataclasses.replace(winner({"BLOCK": number % 3}, **place), shipped=number % 4 == 0)
+        by_slot[place["device"], place["build"], *spec.bucket(made.problem.shape).values()] = made
+    faults = [Fault(problem(**place), {"BLOCK": 1}, Status.WRONG, "") for place in [*faulted, asked]]
+    content = snapshot.encode(snapshot.Snapshot([spec], list(by_slot.values()), None, faults))
+    whole, wanted = Catalog([spec], by_slot.values(), faults), problem(**asked)
+    for variant in (content, json.dumps(json.loads(content), indent=1).encode()):
+        shelf = Shelf([sources.Source("file", [sheet := Sheet(variant)])])
+        assert bool(sheet.head.winners) == (bool(tuned) and variant is not content)
+        build = shelf.build(spec, wanted.device, None, None)
+        assert build == whole.build("swiglu", wanted.device)
+        expected = whole.ranking("swiglu", wanted.shape, wanted.device)
+        assert list(shelf.ranking(spec, wanted.shape, wanted.device, build)) == list(expected)
+
+
+def test_explain_refuses_bad_input():
+    done = tiletune("explain", "swiglu", "kernel=x")
+    assert (done.returncode, done.stderr) == (2, "error: 'kernel' is not an axis; --help lists the options\n")

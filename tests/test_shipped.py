@@ -1,0 +1,124 @@
+"""The results that come with the package."""
+
+import dataclasses
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.calls import calls_for, recorded_launches
+from tests.processes import tiletune_json
+from tests.records import DEFAULT, H100, RUN, SPECS, crown, finals, served
+from tiletune.client import Client, explain
+from tiletune.client.probe import probe
+from tiletune.client.registry import find_kernel, load_kernels
+from tiletune.core import archive, ceilings, snapshot
+from tiletune.core.device import INTERPRETER
+from tiletune.core.files import read_content
+from tiletune.core.records import SHIPPED_HOST, Build
+from tiletune.tuner.checking import find_difference
+from tiletune.tuner.shapes import suite_shapes
+
+pytestmark = pytest.mark.shipped
+
+WINNERS = snapshot.shipped().winners
+SCRIPT = Path(__file__).parents[1] / "scripts" / "ship_results.py"
+
+
+def test_they_are_small_come_from_gpu_trials_and_agree_with_each_other():
+    content = archive.shipped()
+    assert snapshot.SHIPPED_PATH.stat().st_size + archive.SHIPPED_PATH.stat().st_size < 2_000_000
+    assert (content.snapshot, snapshot.is_intact(snapshot.SHIPPED_PATH.read_bytes())) == (snapshot.shipped(), True)
+    assert {(run.host, winner.shipped) for run in content.runs for winner in WINNERS} == {(SHIPPED_HOST, True)}
+    for winner in WINNERS:
+        (dossier,) = (each for each in content.dossiers if each.problem == winner.problem)
+        finalists = (entry.trial for entry in dossier.entries if entry.finals == dossier.crowned_by)
+        assert (winner.config, winner.time_us, "graph") in [(t.config, t.time_us, t.method) for t in finalists]
+
+
+def test_they_can_be_launched_and_a_changed_kernel_or_untuned_suite_warns():
+    assert all(find_kernel(each.problem.kernel).allows(each.config, each.problem.shape) for each in WINNERS)
+    for tunable in (each for each in load_kernels().values() if each.launch.__module__.startswith("tiletune.")):
+        tuned = [each.problem for each in WINNERS if each.problem.kernel == tunable.name]
+        if any(problem.build.source != tunable.build.source for problem in tuned):
+            warnings.warn(f"{tunable.name} has another hash than its shipped results; run {SCRIPT.name}", stacklevel=1)
+        wanted = (shape for suite in tunable.suites.keys() - {"tiny"} for shape in suite_shapes(tunable, suite))
+        if any(shape not in [problem.shape for problem in tuned] for shape in wanted):
+            warnings.warn(f"the suites of {tunable.name} are not all shipped; run {SCRIPT.name}", stacklevel=1)
+
+
+def test_a_fresh_install_serves_them_with_no_service():
+    for winner in WINNERS:
+        tuned = winner.problem
+        assert Client().best(tuned.kernel, device=tuned.device.name, **tuned.shape).config == winner.config
+
+
+def test_in_a_database_they_yield_to_its_own_results_and_spare_no_finals(either_database, store):
+    tuned = WINNERS[0].problem
+    store.register(tuned.device, [SPECS[tuned.kernel]])
+    store.add_finals(dataclasses.replace(tuned, build=Build("3.0.0", "own")), RUN, finals({"BLOCK": 2}))
+    assert store.merge(archive.shipped()).winners == len(WINNERS)
+    assert store.view().best(tuned.kernel, tuned.shape, tuned.device).config == {"BLOCK": 2}
+    history = store.history(tuned)
+    assert (bool(history.trials), history.finals, history.incumbent) == (True, [], WINNERS[0].config)
+
+    store.add_finals(tuned, RUN, finals({"BLOCK": 3}))
+    later = dataclasses.replace(WINNERS[0], config=DEFAULT, tuned_at=WINNERS[0].tuned_at.replace(year=3000))
+    store.merge(archive.Archive(snapshot.Snapshot([SPECS[tuned.kernel]], [later])))
+    assert ({"BLOCK": 3} in served(store), DEFAULT in served(store)) == (True, False)
+
+
+def test_their_device_does_not_make_the_fleets_only_device_ambiguous(store):
+    crown(store, {"BLOCK": 2}, device=INTERPRETER)
+    assert tiletune_json("import", "--shipped")["winners"] == len(WINNERS)
+    assert tiletune_json("jobs", "submit", "swiglu", "rows=1", "width=2", "dtype=fp32")["device"] == "interpreter"
+
+
+def test_the_script_adds_a_device_keeps_the_others_and_names_no_machine(store, tmp_path):
+    crown(store, {"BLOCK": 2}, device=(new := dataclasses.replace(H100, name="A new card")))
+    crown(store, {"BLOCK": 3}, device=INTERPRETER)
+    subprocess.run(
+        [sys.executable, SCRIPT, "--no-tuning", "--db", store.database.url, "--output", tmp_path], check=True
+    )
+    text = read_content(tmp_path / archive.SHIPPED_PATH.name)
+    written = archive.decode(text).snapshot
+    assert [(w.problem.device, w.shipped) for w in written.winners if w not in WINNERS] == [(new, True)]
+    assert (len(written.winners), RUN.card.encode() in text) == (len(WINNERS) + 1, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"), [(ceilings.COPY, {"size": 3001}), (ceilings.MATMUL, {"size": 96, "dtype": "bf16"})]
+)
+def test_the_yardsticks_pass_their_own_checks(device, name, axes):
+    shape = (tunable := find_kernel(name)).spec.shape(axes)
+    inputs = tunable.make_inputs(shape, device)
+    for config in tunable.configs(shape):
+        assert (
+            find_difference(tunable.launch(config, *inputs), tunable.reference(*inputs), tunable.tolerance(shape))
+            is None
+        )
+
+
+@pytest.mark.gpu
+def test_a_fresh_install_launches_them_inside_a_graph_capture(device):
+    own = [
+        each
+        for each in WINNERS
+        if probe().is_same_model(each.problem.device) and each.problem.kernel not in ceilings.SHAPES
+    ]
+    if not own:
+        pytest.skip("no results are shipped for this GPU")
+    for winner in {each.problem.kernel: each for each in reversed(own)}.values():
+        tunable = find_kernel(winner.problem.kernel)
+        inputs = tunable.make_inputs(shape := tunable.spec.shape(winner.problem.shape), device)
+        call, graph = calls_for(tunable.name, inputs).ours, torch.cuda.CUDAGraph()
+        with recorded_launches() as captured, torch.cuda.graph(graph):
+            result = call(*inputs)
+        graph.replay()
+        assert find_difference(result, tunable.reference(*inputs), tunable.tolerance(shape)) is None
+        with recorded_launches() as expected:
+            call(*inputs, config=winner.config)
+        assert (captured, explain(tunable.name, **shape).source) == (expected, "shipped results")

@@ -1,0 +1,191 @@
+"""Exporting and importing results."""
+
+import contextlib
+import csv
+import dataclasses
+import gzip
+import io
+import json
+
+import pytest
+
+from tests.processes import service, tiletune, tiletune_json
+from tests.records import DEFAULT, H100, H200, RUN, SPECS, crown, finals, problem, retried, served, shape, timed
+from tiletune.client import Client
+from tiletune.core import archive, spreadsheet
+from tiletune.core.archive import Form
+from tiletune.core.errors import BadInput, NotFound
+from tiletune.core.records import Run, Status, Trial
+from tiletune.store import Store, imports
+from tiletune.store.exports import Selection
+
+SICK = Run("GPU-2", "580", "2.11", "13.0", host="sick")
+FORMULA = '=HYPERLINK("x";"y"),\r\n"'
+
+
+def exported(store, form=Form.TRIALS, **selection):
+    store.export(form, Selection(**selection), (file := io.BytesIO()).write)
+    return file.getvalue()
+
+
+def merged(store, content):
+    return dataclasses.astuple(store.merge(archive.decode(content)))
+
+
+def wrong(config):
+    return Trial(config, Status.WRONG, reason=FORMULA, check="check")
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Three winners, one of them pinned; a fault; and a withdrawn run."""
+    with contextlib.closing((store := Store(str(tmp_path / "source.db"))).database):
+        crown(store, {"BLOCK": 2})
+        crown(store, {"BLOCK": 3}, device=H100)
+        crown(store, {"BLOCK": 4}, width=2)
+        store.pin(problem(width=2), DEFAULT)
+        store.add_trials(problem(), RUN, [timed({"BLOCK": 5, "MODE": "-x"}, 4.0, 6.0), wrong({"BLOCK": 6})])
+        crown(store, {"BLOCK": 7}, run=SICK, width=4)
+        store.set_withdrawn("sick", True)
+        yield store
+
+
+@pytest.mark.parametrize("form", [Form.WINNERS, Form.TRIALS])
+def test_an_import_gives_the_same_bytes_back_and_a_second_one_adds_nothing(
+    either_database, store, source, form, monkeypatch
+):
+    monkeypatch.setattr(imports, "TURN_SECONDS", 0.01)
+    content = exported(source, form)
+    assert merged(store, content) == (3, 10 if form is Form.TRIALS else 0, 1, 0)
+    revision = store.revision()
+    assert (merged(store, content), store.revision()) == ((0, 0, 0, 3), revision)
+    assert exported(store, form) == content == exported(source, form)
+    assert store.count_trials() == (source.count_trials() if form is Form.TRIALS else dict.fromkeys(Status, 0))
+
+
+def test_trials_join_winners_that_were_imported_without_them(either_database, store, source):
+    merged(store, exported(source, Form.WINNERS))
+    assert merged(store, exported(source)) == (0, 10, 0, 3)
+    assert (exported(store), store.history(problem())) == (exported(source), source.history(problem()))
+
+
+def test_the_newer_winner_is_served_unless_a_pin_or_a_fault_outranks_it(either_database, store, source):
+    for width in (10, 12, 14):
+        crown(store, {"BLOCK": 20}, width=width)
+        crown(source, {"BLOCK": 30}, width=width)
+    store.pin(problem(width=12), DEFAULT)
+    store.add_trials(problem(width=14), RUN, [wrong({"BLOCK": 30})])
+    crown(store, {"BLOCK": 40})
+    merged(store, exported(source))
+
+    def block(width):
+        return store.view().answer_for(problem(width=width)).config["BLOCK"]
+
+    assert [block(width) for width in (10, 12, 14, 5760)] == [30, 1, 20, 40]
+    store.pin(problem(width=12), None)
+    assert block(12) == 30
+
+
+def test_an_imported_fault_unseats_its_config_but_not_again_once_it_is_lifted(either_database, store, source):
+    crown(store, {"BLOCK": 6})
+    merged(store, content := exported(source, kernel="swiglu", device="nvidia_h200"))
+    assert {"BLOCK": 6} not in served(store)
+    store.add_trials(problem(), RUN, [dataclasses.replace(retried({"BLOCK": 6}), check="check")])
+    crown(store, {"BLOCK": 6})
+    merged(store, content)
+    assert ({"BLOCK": 6} in served(store), store.view().devices) == (True, [H200])
+
+
+def test_an_old_imported_pass_never_lifts_a_newer_fault(either_database, store, source):
+    source.add_trials(problem(), RUN, [retried({"BLOCK": 2})])
+    store.register(H200, [SPECS["swiglu"]])
+    store.add_trials(problem(), Run("GPU-3", "580", "2.11", "13.0"), [wrong({"BLOCK": 2})])
+    merged(store, exported(source))
+    for withdrawn in (True, False):
+        store.set_withdrawn(RUN.id, withdrawn)
+        assert {"BLOCK": 2} not in served(store)
+
+
+def test_imported_winners_can_be_withdrawn_and_stay_so(either_database, store, source):
+    merged(store, content := exported(source, Form.WINNERS))
+    crown(store, {"BLOCK": 8}, run=SICK, width=100)
+    store.set_withdrawn("sick", True)
+    assert len(served(store)) == 3
+    store.set_withdrawn("imported", True)
+    merged(store, content)
+    assert served(store) == []
+
+
+DAMAGE = [
+    (b'"format":1', b'"format":2', "format 2 is unknown"),
+    (b'"checksum"', b'"checksum', "not a tiletune snapshot"),
+    (b'"time_us":2.0', b'"time_us":-2.0', "no duration"),
+    (b'"time_us":2.0', b'"time":2.0', "'time_us' is missing"),
+    (b'"samples_us":[4.0,6.0]', b'"samples_us":[4.0,NaN]', "not between"),
+    (b'"samples_us":[4.0,6.0]', b'"samples_us":[]', "must have samples"),
+    (b'"samples_us":[3.0,3.0,3.0]', b'"samples_us":[3.0]', "one sample per round"),
+    (b'"status":"wrong","check"', b'"status":"ok","check"', "a fault must be"),
+    (b'"rows":128', b'"rows":-1', "axis 'rows'"),
+    (b'"dtype":"bfloat16"', b'"dtype":"bf16"', "must be spelled"),
+    (b'"run":"', b'"run":"x', "names a run"),
+    (b'{"kernel":"swiglu"', b'{"kernel":"gelu"', "does not list that kernel"),
+    (b'"arch":"sm_90"', b'"arch":null', "arch"),
+    (b'"config":{"BLOCK":5', b'"config":{"BLOCK":[5]', "'BLOCK' of a config"),
+    (b'+00:00"', b'"', "has no zone"),
+]
+
+
+def test_a_damaged_file_changes_nothing(either_database, store, source):
+    content, before = exported(source), store.revision()
+    for sound, damaged, message in DAMAGE:
+        with pytest.raises(BadInput, match=message):
+            merged(store, damaged.join(content.rsplit(sound, 1)))
+        assert (store.revision(), store.list_trials(0, 1), store.view().devices) == (before, [], [])
+
+
+def test_the_csv_has_a_column_per_axis_and_parameter_and_no_formula(source):
+    rows = list(csv.DictReader(io.StringIO(exported(source, Form.CSV).decode(), newline="")))
+    (passed,), (failed,) = ([row for row in rows if row["config.BLOCK"] == block] for block in "56")
+    names = "shape.rows", "config.MODE", "time_us", "fastest_us", "slowest_us", "in_finals"
+    assert [passed[name] for name in names] == ["128", "'-x", "5.0", "4.0", "6.0", "false"]
+    assert (len(rows), failed["reason"], failed["time_us"]) == (10, f"'{FORMULA}", "")
+    with pytest.raises(NotFound, match="known devices: NVIDIA H100 PCIe, NVIDIA H200"):
+        exported(source, Form.CSV, device="A100")
+
+
+@pytest.mark.parametrize("text", ["=1", "+1", "-1", "@A1", " =1", "\t1", "\r1", "＝1", "\xa0@x"])
+def test_text_that_a_spreadsheet_would_run_is_marked_as_text(text):
+    assert b"".join(spreadsheet.pieces([text], [[-1.5, "a;=b"]])).decode() == f'"\'{text}"\r\n-1.5,"a;=b"\r\n'
+
+
+def test_the_commands_carry_results_to_another_database_and_its_programs(source, store, tmp_path, monkeypatch):
+    db, packed, fetched = source.database.url, tmp_path / "all.json.gz", tmp_path / "fetched.json.gz"
+    tiletune_json("export", packed, "--trials", "--db", db)
+    with service("serve", "--db", db) as http:
+        tiletune_json("export", fetched, "--trials", "--url", http.url)
+        tiletune_json("export", tmp_path / "trials.CSV", "--url", http.url)
+    assert (packed.read_bytes(), gzip.decompress(packed.read_bytes())) == (fetched.read_bytes(), exported(source))
+    assert (tmp_path / "trials.CSV").read_bytes() == exported(source, Form.CSV)
+
+    assert tiletune_json("import", packed) == {"winners": 3, "trials": 10, "faults": 1, "winners_skipped": 0}
+    assert Client().best("swiglu", device=H100.name, **shape()).config == {"BLOCK": 3}
+    store.add_finals(problem(device=H100), RUN, finals({"BLOCK": 9}))
+    monkeypatch.setenv("TILETUNE_SNAPSHOT", str(packed))
+    assert Client().best("swiglu", device=H100.name, **shape()).config == {"BLOCK": 3}
+
+    for words, message in [
+        (["import", tmp_path / "trials.CSV"], "nothing was imported"),
+        (["export", packed, "--kernel", "gelu"], "unknown kernel"),
+        (["export", source.database.path], "is a database"),
+    ]:
+        done = tiletune(*words)
+        assert (done.returncode, message in done.stderr, done.stderr.count("\n")) == (2, True, 1)
+    assert (packed.read_bytes(), list(tmp_path.glob(".*draft"))) == (fetched.read_bytes(), [])
+
+
+def test_a_file_that_an_editor_or_a_later_release_rewrote_is_read(store, source):
+    document = json.loads(content := exported(source))
+    for part in (document, document["runs"][0], document["problems"][0], document["problems"][0]["trials"][0]):
+        part["novelty"] = 1
+    merged(store, json.dumps(document, indent=2, sort_keys=True).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert exported(store) == content
