@@ -4,15 +4,21 @@ import functools
 import hashlib
 from collections.abc import Mapping
 from enum import IntEnum
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
-from starlette.responses import JSONResponse
+from starlette.requests import cookie_parser
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tiletune.api import sessions
 from tiletune.core.addresses import is_loopback
 from tiletune.core.errors import BadInput
 from tiletune.core.limits import LARGEST_BODY
 
+ROLE = "tiletune.role"
+
+_READING = ("GET", "HEAD")
+_SESSION_ROUTES = ("/login", "/logout")
 _PROXY_HEADERS = frozenset({b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip"})
 
 
@@ -42,43 +48,73 @@ def tokens_from(environment: Mapping[str, str]) -> dict[str, Role]:
 def role_needed(method: str, path: str) -> Role:
     if path.startswith("/v1/work/"):
         return Role.WORKER
-    return Role.CLIENT if method in ("GET", "HEAD") or path == "/v1/misses" else Role.OPERATOR
+    return Role.CLIENT if method in _READING or path == "/v1/misses" else Role.OPERATOR
 
 
 class Access:
-    """Refuses a request from its headers alone, before any of its body is read."""
+    """Refuses a request from its headers alone, before any of its body is read. Routes find the role in the scope."""
 
     def __init__(self, app: ASGIApp, tokens: Mapping[str, Role]) -> None:
+        self._app, self._tokens = app, tokens
         # Looked up by hash, so that the time of a comparison says nothing of a token.
-        self._app, self._roles = app, {_hash(f"Bearer {token}".encode()): role for token, role in tokens.items()}
+        self._roles = {_hash(f"Bearer {token}".encode()): role for token, role in tokens.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" and scope["path"] != "/healthz" else None
         await (refusal or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> JSONResponse | None:
+    def _refusal(self, scope: Scope) -> Response | None:
         headers: dict[bytes, bytes] = dict(scope["headers"])
-        if self._roles:
-            role = self._roles.get(_hash(headers.get(b"authorization", b"")))
-            if role is None:
-                message = "this service needs a token: set TILETUNE_TOKEN, or send `Authorization: Bearer TOKEN`"
-                if b"authorization" in headers:
-                    message = "this service does not know the token that was sent; check TILETUNE_TOKEN"
-                return JSONResponse({"detail": message}, 401, {"WWW-Authenticate": "Bearer"})
-            if role < (needed := role_needed(scope["method"], scope["path"])):
-                asked = f"{scope['method']} {scope['path']!a:.100}"
-                message = (
-                    f"{asked} needs the {needed.name.lower()} role, and the token has the {role.name.lower()} role"
-                )
+        if not self._roles:
+            scope[ROLE] = Role.OPERATOR
+            if not _is_local(headers):
+                message = "without a token this service answers only its own machine; start it with TILETUNE_TOKEN set"
                 return JSONResponse({"detail": message}, 403)
-        elif not _is_local(headers):
-            message = "without a token this service answers only its own machine; start it with TILETUNE_TOKEN set"
-            return JSONResponse({"detail": message}, 403)
+        elif refusal := self._token_refusal(scope, headers):
+            return refusal
         if b"transfer-encoding" in headers:
             return JSONResponse({"detail": "send the body with a Content-Length"}, 411)
         if int(headers.get(b"content-length", 0)) > LARGEST_BODY:
             return JSONResponse({"detail": f"the body must be at most {LARGEST_BODY} bytes"}, 413)
         return None
+
+    def _token_refusal(self, scope: Scope, headers: Mapping[bytes, bytes]) -> Response | None:
+        method, path = scope["method"], scope["path"]
+        if b"authorization" in headers:
+            role = self._roles.get(_hash(headers[b"authorization"]))
+        elif method in _READING or _is_own_page(headers):
+            session = cookie_parser(headers.get(b"cookie", b"").decode("latin-1")).get(sessions.COOKIE, "")
+            role = self._tokens.get(sessions.token_of(session, self._tokens) or "")
+        else:
+            return _unknown_caller(scope, headers)
+        scope[ROLE] = role
+        if path in _SESSION_ROUTES or (method in _READING and path.startswith("/assets/")):
+            return None
+        if role is None:
+            return _unknown_caller(scope, headers)
+        if role < (needed := role_needed(method, path)):
+            roles = f"needs the {needed.name.lower()} role, and the token has the {role.name.lower()} role"
+            return JSONResponse({"detail": f"{method} {path!a:.100} {roles}"}, 403)
+        return None
+
+
+def _unknown_caller(scope: Scope, headers: Mapping[bytes, bytes]) -> Response:
+    path, query = scope["path"], scope["query_string"].decode("latin-1")
+    if b"authorization" in headers:
+        message = "this service does not know the token that was sent; check TILETUNE_TOKEN"
+    elif b"text/html" in headers.get(b"accept", b"") and path.count("/") == 1:
+        wanted = f"{path[1:]}?{query}".removesuffix("?") if scope["method"] in _READING else ""
+        return RedirectResponse(f"login?{urlencode({'next': wanted})}", 303)
+    else:
+        message = "this service needs a token: set TILETUNE_TOKEN, or send `Authorization: Bearer TOKEN`"
+    return JSONResponse({"detail": message}, 401, {"WWW-Authenticate": "Bearer"})
+
+
+def _is_own_page(headers: Mapping[bytes, bytes]) -> bool:
+    """A browser may add the cookie to another page's form. It sends Sec-Fetch-Site only over HTTPS or loopback."""
+    if b"sec-fetch-site" in headers:
+        return headers[b"sec-fetch-site"] == b"same-origin"
+    return headers.get(b"origin", b"").partition(b"://")[2] == headers.get(b"host", b"-")
 
 
 def _hash(text: bytes) -> bytes:

@@ -5,14 +5,15 @@ import contextlib
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.types import ASGIApp
 
-from tiletune.api import exports, jobs, listings, lookups, monitoring, overrides, status_page, work
+from tiletune.api import dashboard, exports, jobs, listings, lookups, monitoring, overrides, work
 from tiletune.api.access import Access, Role
+from tiletune.api.dashboard.rendering import page
 from tiletune.api.state import State
 from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError
 from tiletune.store import Store
@@ -49,11 +50,11 @@ def create_app(store: Store, tokens: Mapping[str, Role]) -> ASGIApp:
     refusals: dict[int | str, dict[str, Any]] = {
         status: {"description": text, "model": Refusal} for status, text in _REFUSALS.items()
     }
-    app = FastAPI(title="tiletune", version="1", redoc_url=None, lifespan=lifespan, responses=refusals)
-    app.state.tiletune = state
+    app = FastAPI(title="tiletune", version="1", docs_url=None, redoc_url=None, lifespan=lifespan, responses=refusals)
+    app.state.tiletune, app.state.tokens = state, tokens
     for kind in (TiletuneError, RequestValidationError, RecursionError):
         app.add_exception_handler(kind, _refuse)
-    for module in (lookups, listings, exports, jobs, overrides, work, monitoring, status_page):
+    for module in (lookups, listings, exports, jobs, overrides, work, monitoring, dashboard):
         app.include_router(module.router)
     if tokens:
         schema = app.openapi()
@@ -62,10 +63,13 @@ def create_app(store: Store, tokens: Mapping[str, Role]) -> ASGIApp:
     return Access(lookups.PlainLookups(app, state), tokens)
 
 
-def _refuse(request: Request, error: Exception) -> JSONResponse:
-    """Every refusal has the same form: one message in `detail`."""
+def _refuse(request: Request, error: Exception) -> Response:
+    """Every refusal has one message: in `detail`, or on a page."""
     message = "the body is nested too deeply" if isinstance(error, RecursionError) else str(error)
     if isinstance(error, RequestValidationError):
         message = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 422)
-    return JSONResponse({"detail": message[:2000].encode(errors="replace").decode()}, status)
+    message = message[:2000].encode(errors="replace").decode()
+    if request.scope["path"].startswith(("/v1/", "/healthz", "/metrics")):
+        return JSONResponse({"detail": message}, status)
+    return page(request, "error.html", status, message=message)

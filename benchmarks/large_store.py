@@ -52,12 +52,20 @@ def made_up_trial(chance: random.Random, samples: int = 7) -> Trial:
     return Trial(config, Status.OK, times, "graph", "cold", 1e6, 1e9, 2**15, check="0" * 32)
 
 
-def fill(store: Store, winners: int) -> list[Problem]:
-    """Writes rows in bulk, as a million trials through the store's own calls would take a quarter of an hour."""
+def fill(store: Store, winners: int, shared_shapes: bool = False) -> list[Problem]:
+    """Writes rows in bulk, as a million trials through the store's own calls would take a quarter of an hour.
+
+    With `shared_shapes`, every device and build has the same shapes, so that all of them can be compared.
+    """
     for device in DEVICES:
         store.register(device, list(SPECS.values()))
     slots: dict[str, Problem] = {}
-    for problem in itertools.takewhile(lambda _: len(slots) < winners, random_problems(0)):
+    drawn = random_problems(0)
+    if shared_shapes:
+        drawn = (
+            Problem(each.kernel, each.shape, *where) for each in drawn for where in itertools.product(DEVICES, BUILDS)
+        )
+    for problem in itertools.takewhile(lambda _: len(slots) < winners, drawn):
         slots.setdefault(rows.slot_of(SPECS[problem.kernel], problem), problem)
     chance, numbered = random.Random(0), enumerate(slots.items(), 1)
     while batch := list(itertools.islice(numbered, 1000)):

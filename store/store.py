@@ -22,6 +22,7 @@ from tiletune.store.database import Database
 from tiletune.store.models import TallyRow
 from tiletune.store.queue import Queue
 from tiletune.store.queue_models import TaskRow, WorkerRow
+from tiletune.store.reports import Reports
 from tiletune.store.sqlite import RevisionReader
 from tiletune.store.trials import StoredTrial
 
@@ -29,7 +30,7 @@ from tiletune.store.trials import StoredTrial
 class Store:
     def __init__(self, location: str | None = None, lease_seconds: float = LEASE_SECONDS) -> None:
         self.database, self.lease_seconds = Database(location), lease_seconds
-        self.queue = Queue(self.database)
+        self.queue, self.reports = Queue(self.database), Reports(self.database)
         self._view: View | None = None
         self._view_lock = threading.Lock()
 

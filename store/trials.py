@@ -137,16 +137,17 @@ def listing(
     wanted = (ProblemRow.kernel, kernel), (DeviceRow.key, key), (TrialRow.status, status)
     query = query.where(*(column == value for column, value in wanted if value is not None))
     query = query.options(joinedload(TrialRow.problem), joinedload(TrialRow.run)).order_by(TrialRow.id).limit(limit)
-    return [
-        StoredTrial(
-            *(row.id, rows.to_problem(row.problem), rows.to_run(row.run), rows.to_trial(row)),
-            in_finals=row.finals_id is not None,
-            created_at=row.created_at,
-            late=row.late,
-            withdrawn=row.run.withdrawn,
-        )
-        for row in session.scalars(query)
-    ]
+    return list(map(stored_trial, session.scalars(query)))
+
+
+def stored_trial(row: TrialRow) -> StoredTrial:
+    return StoredTrial(
+        *(row.id, rows.to_problem(row.problem), rows.to_run(row.run), rows.to_trial(row)),
+        in_finals=row.finals_id is not None,
+        created_at=row.created_at,
+        late=row.late,
+        withdrawn=row.run.withdrawn,
+    )
 
 
 def _fastest(session: Session, problem: Problem) -> Sequence[str]:

@@ -1,0 +1,9 @@
+"""The pages. They all lie at the top level and link relatively, so they also work under a proxy's path prefix."""
+
+from fastapi import APIRouter
+
+from tiletune.api.dashboard import assets, compare, jobs, kernel, login, overview, shape
+
+router = APIRouter(include_in_schema=False)
+for module in (overview, kernel, shape, compare, jobs, login, assets):
+    router.include_router(module.router)

@@ -1,0 +1,120 @@
+"""Two devices or two builds on the shapes that both have tuned, regressions first."""
+
+import heapq
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from fastapi import APIRouter, Request, Response
+
+from tiletune.api.dashboard.formats import build_name
+from tiletune.api.dashboard.rendering import Format, PageNumber, Window, table_file
+from tiletune.api.dashboard.rendering import page as render
+from tiletune.api.dashboard.standings import NOTICEABLE, Current, Key, Pair, Standing, Standings, pairs
+from tiletune.api.state import Service
+from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.records import Winner
+from tiletune.core.values import describe
+
+router = APIRouter()
+
+MOST_BUILDS = 30
+ANY, NEWEST, PREVIOUS = "", "newest", "previous"
+
+
+class Side(NamedTuple):
+    device: Device
+    build: str
+    """One of the words above, a Triton version, or a Triton version and a source hash."""
+
+    def winners(self, standing: Standing) -> Mapping[Key, Winner]:
+        builds = list(standing.by_build)
+        if self.build == ANY:
+            return standing.current
+        if self.build in (NEWEST, PREVIOUS):
+            return standing.of(builds[:1] if self.build == NEWEST else builds[1:2])
+        return standing.of(each for each in builds if self.build in (each.triton, f"{each.triton} {each.source}"))
+
+
+@router.get("/compare")
+def compare(
+    request: Request,
+    service: Service,
+    standings: Current,
+    old: str = "",
+    new: str = "",
+    old_build: str = ANY,
+    new_build: str = ANY,
+    kernel: str = "",
+    page: PageNumber = 1,
+    format: Format = "html",
+) -> Response:
+    name = standings.spec(kernel).name if kernel else None
+    if old or new:
+        sides = [Side(standings.device(old or new), old_build), Side(standings.device(new or old), new_build)]
+    else:
+        sides = _natural_sides(standings.select(name))
+    found = _pairs(standings, name, *sides) if sides else []
+    if format == "csv":
+        return _file(standings, sorted(found, key=_worst_first))
+    window = Window(page, len(found))
+    shown = heapq.nsmallest(window.stop, found, key=_worst_first)[window.start :]
+    work = service.store.reports.work_of([winner.problem for pair in shown for winner in pair[1:]])
+    return render(
+        request,
+        "compare.html",
+        standings=standings,
+        kernel=kernel,
+        sides=sides,
+        builds=_build_choices(standings.select(name), sides, name is not None),
+        window=window,
+        rows=list(zip(shown, work[::2], work[1::2], strict=True)),
+        slower=sum(pair.ratio > NOTICEABLE for pair in found),
+        faster=sum(pair.ratio < 1 / NOTICEABLE for pair in found),
+        mean=math.exp(statistics.fmean(math.log(pair.ratio) for pair in found)) if found else None,
+        noticeable=NOTICEABLE,
+    )
+
+
+def _worst_first(pair: Pair) -> tuple[object, ...]:
+    return -pair.ratio, pair.new.time_us
+
+
+def _natural_sides(tuned: Sequence[Standing]) -> list[Side]:
+    """A device's last change of build if there is one, else two devices."""
+    for standing in tuned:
+        if standing.last_change:
+            return [Side(standing.device, PREVIOUS), Side(standing.device, NEWEST)]
+    devices = list(dict.fromkeys(each.device for each in tuned))
+    gpus = [device for device in devices if device != INTERPRETER]
+    if len(gpus) > 1:
+        return [Side(device, ANY) for device in gpus[:2]]
+    return [Side(devices[0], PREVIOUS), Side(devices[0], NEWEST)] if devices else []
+
+
+def _pairs(standings: Standings, kernel: str | None, old: Side, new: Side) -> list[Pair]:
+    before = {each.spec.name: each for each in standings.select(kernel, old.device)}
+    shared = (each for each in standings.select(kernel, new.device) if each.spec.name in before)
+    return [pair for each in shared for pair in pairs(old.winners(before[each.spec.name]), new.winners(each))]
+
+
+def _build_choices(tuned: Sequence[Standing], sides: Sequence[Side], of_one_kernel: bool) -> dict[str, str]:
+    """A source hash belongs to one kernel, so across kernels only Triton versions can be named."""
+    builds = dict.fromkeys(build for each in tuned for build in each.by_build)
+    named = {f"{b.triton} {b.source}": build_name(b) for b in builds} if of_one_kernel else {}
+    named = dict(list(({build.triton: f"Triton {build.triton}" for build in builds} | named).items())[:MOST_BUILDS])
+    choices = {ANY: "each shape's newest build", NEWEST: "the newest build", PREVIOUS: "the build before it"} | named
+    return choices | {side.build: side.build for side in sides if side.build not in choices}
+
+
+def _file(standings: Standings, found: Sequence[Pair]) -> Response:
+    def side(winner: Winner) -> Sequence[object]:
+        problem = winner.problem
+        return standings.label(problem.device), *vars(problem.build).values(), winner.time_us, describe(winner.config)
+
+    names = [f"{which}_{name}" for which in ("old", "new") for name in ("device", "triton", "source", "us", "config")]
+    rows = (
+        (new.problem.kernel, describe(new.problem.shape), ratio, *side(old), *side(new)) for ratio, old, new in found
+    )
+    return table_file("comparison", ("kernel", "shape", "new_over_old", *names), rows)

@@ -1,0 +1,163 @@
+"""The list of kernels, and one kernel's times and rates along an axis."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+
+from tiletune.api.dashboard import charts, rates
+from tiletune.api.dashboard.charts import Point, Series
+from tiletune.api.dashboard.formats import duration, speedup
+from tiletune.api.dashboard.rates import Measure
+from tiletune.api.dashboard.rendering import Format, PageNumber, Window, link, table_file
+from tiletune.api.dashboard.rendering import page as render
+from tiletune.api.dashboard.slices import Slicing, natural_axis
+from tiletune.api.dashboard.standings import Current, Key, Standing, Standings, total
+from tiletune.api.state import Service
+from tiletune.core.device import INTERPRETER
+from tiletune.core.records import Winner
+from tiletune.core.spec import KernelSpec
+from tiletune.core.values import describe
+from tiletune.store.reports import Reports
+
+router = APIRouter()
+
+MOST_POINTS = 64
+MOST_UNWON = 10
+
+Order = Literal["shape", "speedup", "time", "tuned"]
+
+_ORDERS: dict[Order, Callable[[tuple[Key, Winner]], Any]] = {
+    "shape": lambda item: item[0],
+    "speedup": lambda item: -(speedup(item[1]) or 0),
+    "time": lambda item: -item[1].time_us,
+    "tuned": lambda item: -item[1].tuned_at.timestamp(),
+}
+
+
+@router.get("/kernels")
+def kernels(request: Request, standings: Current, page: PageNumber = 1, format: Format = "html") -> Response:
+    specs, window = sorted(standings.specs.values(), key=lambda spec: spec.name), Window(page, len(standings.specs))
+    on_gpus = [each for each in standings.select() if each.device != INTERPRETER]
+    shown = specs if format == "csv" else specs[window.start : window.stop]
+    rows = [(spec, total(each.gain for each in on_gpus if each.spec.name == spec.name)) for spec in shown]
+    if format == "csv":
+        lines = ((spec.name, spec.summary, " ".join(a.name for a in spec.axes), g.winners, g.mean) for spec, g in rows)
+        return table_file("kernels", ("kernel", "summary", "axes", "gpu_winners", "mean_speedup"), lines)
+    return render(request, "kernels.html", rows=rows, window=window)
+
+
+@router.get("/kernel")
+def kernel(
+    request: Request,
+    service: Service,
+    standings: Current,
+    name: str,
+    device: str = "",
+    x: str = "",
+    slice: str = "",
+    measure: Measure | None = None,
+    order: Order = "shape",
+    page: PageNumber = 1,
+    format: Format = "html",
+) -> Response:
+    spec, reports, only = standings.spec(name), service.store.reports, standings.device(device) if device else None
+    tuned = standings.select(name, only)
+    if format == "csv":
+        return _file(spec, tuned, standings, reports)
+    window = Window(page, sum(len(each.current) for each in tuned))
+    winners = _ordered(tuned, order, window.stop)[window.start :]
+    work = reports.work_of([winner.problem for winner in winners])
+    measure = measure or (rates.natural_measure(work[0]) if work else "bandwidth")
+    axis = x or natural_axis(spec, tuned)
+    return render(
+        request,
+        "kernel.html",
+        standings=standings,
+        spec=spec,
+        devices=[each.device for each in standings.select(name)],
+        only=only,
+        gain=total(each.gain for each in tuned if each.device != INTERPRETER),
+        plot=_plot(Slicing(spec, axis), slice, measure, tuned, standings, reports) if axis and tuned else None,
+        measure=measure,
+        units=rates.UNITS,
+        order=order,
+        window=window,
+        rows=[(w, each.id, rates.achieved(measure, each, w.time_us)) for w, each in zip(winners, work, strict=True)],
+        unwon=reports.unwon(name, MOST_UNWON),
+    )
+
+
+def _ordered(tuned: Sequence[Standing], order: Order, count: int) -> list[Winner]:
+    """The GPUs' first."""
+    winners: list[Winner] = []
+    for is_interpreted in (False, True):
+        items = [
+            item for each in tuned if (each.device == INTERPRETER) == is_interpreted for item in each.current.items()
+        ]
+        try:
+            first = heapq.nsmallest(count - len(winners), items, key=_ORDERS[order])
+        except TypeError:  # An axis has both numbers and text among its choices.
+            first = heapq.nsmallest(count - len(winners), items, key=lambda item: repr(item[0]))
+        winners += (winner for _, winner in first)
+    return winners
+
+
+def _plot(
+    slicing: Slicing, asked: str, measure: Measure, tuned: Sequence[Standing], standings: Standings, reports: Reports
+) -> dict[str, Any]:
+    offered, chosen = slicing.fullest(tuned), slicing.parse(asked)
+    if chosen is None or not any(slicing.points(each, chosen) for each in tuned):
+        chosen = offered[0]
+    found = {each.device: points for each in tuned if (points := slicing.points(each, chosen))}
+    drawn = {
+        device: points[:: -math.ceil(len(points) / MOST_POINTS)][::-1]
+        for device, points in list(found.items())[: len(charts.COLOURS)]
+    }
+    works = iter(reports.work_of([winner.problem for points in drawn.values() for _, winner in points]))
+    ceilings, times, achieved, unmeasured = rates.ceilings_of(list(drawn), standings, reports), [], [], []
+    for device, points in drawn.items():
+        label, timed, rated = standings.label(device), [], []
+        for (x, winner), work in zip(points, works, strict=False):
+            note = f"{label}, {slicing.x}={x}: {duration(winner.time_us)}, default {duration(winner.default_time_us)}"
+            point = Point(x, winner.time_us, winner.default_time_us, link("shape", id=work.id), note)
+            timed.append(point)
+            tuned_rate, default_rate = (rates.achieved(measure, work, time) for time in (point.tuned, point.default))
+            rated.append(point._replace(tuned=tuned_rate, default=default_rate))
+        times.append(Series(f"{label} (not a GPU)" if device == INTERPRETER else label, timed))
+        if device != INTERPRETER and any(point.tuned for point in rated):
+            dtype = points[0][1].problem.shape.get("dtype")
+            achieved.append(Series(label, rated, ceiling := ceilings[device].of(measure, dtype)))
+            if ceiling is None:
+                unmeasured.append(device)
+    return {
+        "x": slicing.x,
+        "chosen": slicing.text(chosen),
+        "slices": {slicing.text(key): describe(slicing.others(key)) for key in dict.fromkeys([*offered, chosen])},
+        "time": charts.lines(times, slicing.x, "µs", log_y=True),
+        "rate": charts.lines(achieved, slicing.x, rates.UNITS[measure], log_y=False) if achieved else None,
+        "unmeasured": unmeasured,
+        "left_out": len(found) - len(drawn),
+        "winners": [winner for points in drawn.values() for _, winner in points],
+    }
+
+
+def _file(spec: KernelSpec, tuned: Sequence[Standing], standings: Standings, reports: Reports) -> Response:
+    winners = _ordered(tuned, "shape", sum(len(each.current) for each in tuned))
+    rows = (
+        (
+            *(
+                standings.label(w.problem.device),
+                *vars(w.problem.build).values(),
+                *spec.shape(w.problem.shape).values(),
+            ),
+            *(w.time_us, w.default_time_us, speedup(w), *(rates.achieved(m, work, w.time_us) for m in rates.UNITS)),
+            *(describe(w.config), w.pinned, w.shipped, w.disturbed, w.tuned_at),
+        )
+        for w, work in zip(winners, reports.work_of([winner.problem for winner in winners]), strict=True)
+    )
+    figures = "time_us", "default_time_us", "speedup", "gb_s", "tflop_s"
+    axes, rest = (f"shape.{axis.name}" for axis in spec.axes), ("pinned", "recorded_elsewhere", "disturbed", "tuned_at")
+    return table_file("winners", ("device", "triton", "source", *axes, *figures, "config", *rest), rows)

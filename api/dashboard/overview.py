@@ -1,0 +1,123 @@
+"""What tuning bought, what got slower, and what the GPUs are doing."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from fastapi import APIRouter, Request, Response
+
+from tiletune.api.dashboard import rates
+from tiletune.api.dashboard.rendering import Format, PageNumber, Window, page, table_file
+from tiletune.api.dashboard.standings import NOTICEABLE, Current, Gain, Standing, Standings, total
+from tiletune.api.state import Service
+from tiletune.core import ceilings
+from tiletune.core.device import INTERPRETER
+from tiletune.core.values import describe
+from tiletune.store import Store
+from tiletune.store.misses import MOST_REMEMBERED
+
+router = APIRouter()
+
+SHORT_LIST = 10
+
+Table = Literal["kernels", "devices", "workers", "misses"]
+
+
+class KernelRow(NamedTuple):
+    name: str
+    devices: list[str]
+    is_interpreted: bool
+    gain: Gain
+
+
+class Slowdown(NamedTuple):
+    standing: Standing
+    shapes: int
+    worst: float
+
+
+@router.get("/")
+def overview(
+    request: Request,
+    service: Service,
+    standings: Current,
+    kernels: PageNumber = 1,
+    devices: PageNumber = 1,
+    workers: PageNumber = 1,
+    format: Format = "html",
+    table: Table = "kernels",
+) -> Response:
+    store = service.store
+    if format == "csv":
+        header, *lines = _table(table, standings, store)
+        return table_file(table, list(map(str, header)), lines)
+    tuned, present = _tuned(standings), store.queue.workers()
+    on_gpus, rows = [each for each in tuned if each.device != INTERPRETER], _kernel_rows(tuned, standings)
+    slowdowns = sorted(_slowdowns(on_gpus), key=lambda each: -each.worst)
+    windows = {
+        "kernels": Window(kernels, len(rows), "kernels", 2 * SHORT_LIST),
+        "devices": Window(devices, len(standings.devices), "devices", SHORT_LIST),
+        "workers": Window(workers, len(present), "workers", SHORT_LIST),
+    }
+    shown = standings.devices[windows["devices"].start : windows["devices"].stop]
+    return page(
+        request,
+        "overview.html",
+        standings=standings,
+        windows=windows,
+        gain=total(each.gain for each in on_gpus),
+        kernels=rows,
+        slowdowns=slowdowns[:SHORT_LIST],
+        slower=sum(each.shapes for each in slowdowns),
+        retuned=sum(len(each.last_change) for each in on_gpus),
+        devices={device: total(each.gain for each in tuned if each.device == device) for device in shown},
+        ceilings=rates.ceilings_of(shown, standings, store.reports),
+        workers=present,
+        depth=store.queue.depth(),
+        trials=sum(store.count_trials().values()),
+        jobs=store.queue.jobs(None, SHORT_LIST // 2),
+        misses=store.reports.most_missed(SHORT_LIST),
+    )
+
+
+def _tuned(standings: Standings) -> list[Standing]:
+    return [each for each in standings.select() if each.spec.name not in ceilings.SHAPES]
+
+
+def _kernel_rows(tuned: Sequence[Standing], standings: Standings) -> list[KernelRow]:
+    """The interpreter has rows of its own, so that its timings are never averaged with a GPU's."""
+    groups = defaultdict(list)
+    for each in tuned:
+        groups[each.spec.name, each.device == INTERPRETER].append(each)
+    return [
+        KernelRow(
+            name, [standings.label(each.device) for each in group], interpreted, total(each.gain for each in group)
+        )
+        for (name, interpreted), group in groups.items()
+    ]
+
+
+def _slowdowns(tuned: Sequence[Standing]) -> Iterator[Slowdown]:
+    for standing in tuned:
+        if ratios := [pair.ratio for pair in standing.last_change if pair.ratio > NOTICEABLE]:
+            yield Slowdown(standing, len(ratios), max(ratios))
+
+
+def _table(table: Table, standings: Standings, store: Store) -> Iterator[Sequence[object]]:
+    if table == "kernels":
+        yield "kernel", "device", "shapes", "recorded_elsewhere", "mean_speedup", "best_speedup"
+        for each in _tuned(standings):
+            yield each.spec.name, standings.label(each.device), *each.gain[:2], each.gain.mean, each.gain.best
+    elif table == "devices":
+        yield "device", "arch", "multiprocessors", "shared_memory", "l2_bytes", "copy_gb_s", "bfloat16_tflop_s"
+        for device, most in rates.ceilings_of(standings.devices, standings, store.reports).items():
+            yield *vars(device).values(), most.bandwidth, most.flops.get("bfloat16")
+    elif table == "workers":
+        yield "worker", "host", "card", "device", "job", "withdrawn", "seen_at"
+        for w in store.queue.workers():
+            yield w.run.id, w.run.host, w.run.card, w.device, w.job, w.withdrawn, w.seen_at
+    else:
+        yield "kernel", "device", "shape", "triton", "source", "reports", "reported_at", "job"
+        for miss in store.reports.most_missed(MOST_REMEMBERED):
+            build = vars(miss.build).values() if miss.build else (None, None)
+            yield miss.kernel, miss.device, describe(miss.shape), *build, miss.reports, miss.reported_at, miss.job
