@@ -85,8 +85,11 @@ class Access:
         elif method in _READING or _is_own_page(headers):
             session = cookie_parser(headers.get(b"cookie", b"").decode("latin-1")).get(sessions.COOKIE, "")
             role = self._tokens.get(sessions.token_of(session, self._tokens) or "")
+        elif b"origin" in headers:
+            message = "this form did not come from the service's own pages; a proxy must pass the Host header on"
+            return JSONResponse({"detail": message}, 403)
         else:
-            return _unknown_caller(scope, headers)
+            role = None
         scope[ROLE] = role
         if path in _SESSION_ROUTES or (method in _READING and path.startswith("/assets/")):
             return None

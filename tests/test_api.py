@@ -80,7 +80,7 @@ def test_the_route_the_client_and_the_command_agree(http, tuned, change, monkeyp
 @pytest.mark.parametrize(
     ("change", "status", "named"),
     [
-        ({"kernel": "gelu"}, 404, "blocksparse, routing, swiglu"),
+        ({"kernel": "gelu"}, 404, "blocksparse, ceiling_copy, ceiling_matmul, routing, swiglu"),
         ({"rows": 0}, 422, "'rows'"),
         ({"rows": [1, 2]}, 422, "'rows'"),
         ({"width": 63}, 422, "'width'"),
@@ -110,7 +110,7 @@ def test_a_snapshot_holds_a_devices_winners_and_follows_new_ones(either_database
         assert snapshot.decode(http.get("/v1/snapshot", params=asked, headers=unchanged).content).winners == [winner]
 
 
-@pytest.mark.parametrize(("route", "count"), [("devices", 3), ("kernels", 3), ("trials", 6)])
+@pytest.mark.parametrize(("route", "count"), [("devices", 3), ("kernels", 5), ("trials", 6)])
 def test_lists_are_paged(http, route, count):
     whole, items, cursor = http.get(f"/v1/{route}").json(), [], 0
     while cursor is not None:
@@ -161,7 +161,7 @@ def test_the_front_page_keeps_users_text_as_text(http):
     page = http.get("/").text
     assert "&lt;script&gt;alert(1)" in page
     assert "<script>" not in page
-    assert "interpreter (not GPU timings)" in page
+    assert "not GPU timings" in page
     assert "/v1/best" in http.get("/openapi.json").json()["paths"]
 
 

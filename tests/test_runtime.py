@@ -97,6 +97,7 @@ def test_sources_rank_by_tier_then_service_cache_and_package(store, http, monkey
     assert Client().best("swiglu", device=H200.name, **shape(**only_shipped)).config == {"BLOCK": 11}
 
 
+@pytest.mark.shipped
 def test_explain_names_the_source_the_tier_and_why_each_better_candidate_was_skipped(store, http, device, caplog):
     crown(store, {"BLOCK": "removed"}, **here())
     crown(store, config(128), **here(build=BUILD))

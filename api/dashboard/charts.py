@@ -16,7 +16,7 @@ COLOURS = ("#2f81f7", "#e08a00", "#12a480", "#cc79a7", "#d55e00", "#56b4e9", "#8
 _GREY = "#8b949e"
 _HEAT = [[0, "#2fb888"], [0.12, "#86d3ac"], [0.35, "#cfe9cc"], [0.65, "#f5e3b3"], [1, "#eba36b"]]
 _SLOWEST_HEAT = 2.0
-_MOST_TICKS = 12
+_MOST_TICKS = 10
 _MOST_HEAT_VALUES = 16
 
 
@@ -53,7 +53,10 @@ def lines(series: Sequence[Series], x_title: str, y_title: str, log_y: bool) -> 
             level = {"x": [xs[0] / 1.1, xs[-1] * 1.1], "y": [each.ceiling] * 2, "mode": "lines", "hoverinfo": "y"}
             line = {"color": colour, "dash": "dash", "width": 1}
             data.append(level | _legend(each, "ceiling", len(series)) | {"line": line})
-    ticks = xs[:: math.ceil(len(xs) / _MOST_TICKS)]
+    ticks, least_ratio = xs[:1], (xs[-1] / xs[0]) ** (1 / _MOST_TICKS)
+    for x in xs[1:]:
+        if x >= ticks[-1] * least_ratio:
+            ticks.append(x)
     x_axis = {"type": "log", "tickvals": ticks, "ticktext": [f"{x:,.6g}" if x < 1e6 else f"{x:.3g}" for x in ticks]}
     values = [y for each in series for point in each.points for y in (point.tuned, point.default) if y]
     y_axis = _log_axis(values) if log_y else {"rangemode": "tozero"}

@@ -104,7 +104,7 @@ def _build_choices(tuned: Sequence[Standing], sides: Sequence[Side], of_one_kern
     builds = dict.fromkeys(build for each in tuned for build in each.by_build)
     named = {f"{b.triton} {b.source}": build_name(b) for b in builds} if of_one_kernel else {}
     named = dict(list(({build.triton: f"Triton {build.triton}" for build in builds} | named).items())[:MOST_BUILDS])
-    choices = {ANY: "each shape's newest build", NEWEST: "the newest build", PREVIOUS: "the build before it"} | named
+    choices = {ANY: "each shape's newest build", NEWEST: "the newest build", PREVIOUS: "the previous build"} | named
     return choices | {side.build: side.build for side in sides if side.build not in choices}
 
 

@@ -21,6 +21,10 @@ def times(ratio: float | None) -> str:
     return "–" if ratio is None else f"{ratio:,.2f}×"
 
 
+def change(ratio: float) -> str:
+    return f"{ratio - 1:+z,.1%}"
+
+
 def rate(value: float | None) -> str:
     return "–" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.01 else "<0.01"
 

@@ -92,7 +92,7 @@ _TEMPLATES.filters |= {
     function.__name__: function
     for function in (
         *(formats.ago, formats.build_name, formats.counted, formats.duration, formats.rate, formats.speedup),
-        *(formats.times, formats.triton_config, describe, spell),
+        *(formats.change, formats.times, formats.triton_config, describe, spell),
     )
 }
 _TEMPLATES.filters["thousands"] = "{:,}".format

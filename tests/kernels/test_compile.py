@@ -21,7 +21,12 @@ def test_kernels_compile_and_launches_find_the_pools_binaries(target, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert {entry["kernel"] for entry in report if entry["verdicts"]} == {"swiglu", "routing", "blocksparse"}
+    assert {entry["kernel"] for entry in report if entry["verdicts"]} == {
+        "swiglu",
+        "routing",
+        "blocksparse",
+        "ceiling_copy",
+    }
     for entry in report:
         assert all(status == "ok" for status, _, _ in entry["verdicts"]), entry
         assert all(entry["cached"]), entry

@@ -84,7 +84,11 @@ def test_any_sizes_strides_and_options(device, data):
 
 
 @pytest.mark.parametrize(("experts", "k"), [(160, 6), (384, 6), (64, 64), (1, 1), (32767, 2)])
-def test_unusual_expert_counts(device, experts, k):
+def test_unusual_expert_counts(device, experts, k, monkeypatch):
+    if device.type == "cpu" and experts > 1024:
+        # The interpreter would take a minute over 8,192 narrow programs.
+        _ = ROUTING.build  # It is hashed once, so before the change.
+        monkeypatch.setattr("tiletune.kernels.routing.launcher.SCAN_COLUMNS", 128)
     assert_all_agree(torch.randn(5, experts, device=device).half(), k)
 
 
