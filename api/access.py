@@ -80,7 +80,7 @@ class Access:
 
     def _token_refusal(self, scope: Scope, headers: Mapping[bytes, bytes]) -> Response | None:
         method, path = scope["method"], scope["path"]
-        if b"authorization" in headers:
+        if _has_token(headers):
             role = self._roles.get(_hash(headers[b"authorization"]))
         elif method in _READING or _is_own_page(headers):
             session = cookie_parser(headers.get(b"cookie", b"").decode("latin-1")).get(sessions.COOKIE, "")
@@ -103,7 +103,7 @@ class Access:
 
 def _unknown_caller(scope: Scope, headers: Mapping[bytes, bytes]) -> Response:
     path, query = scope["path"], scope["query_string"].decode("latin-1")
-    if b"authorization" in headers:
+    if _has_token(headers):
         message = "this service does not know the token that was sent; check TILETUNE_TOKEN"
     elif b"text/html" in headers.get(b"accept", b"") and path.count("/") == 1:
         wanted = f"{path[1:]}?{query}".removesuffix("?") if scope["method"] in _READING else ""
@@ -111,6 +111,11 @@ def _unknown_caller(scope: Scope, headers: Mapping[bytes, bytes]) -> Response:
     else:
         message = "this service needs a token: set TILETUNE_TOKEN, or send `Authorization: Bearer TOKEN`"
     return JSONResponse({"detail": message}, 401, {"WWW-Authenticate": "Bearer"})
+
+
+def _has_token(headers: Mapping[bytes, bytes]) -> bool:
+    """A proxy with a sign-in of its own may pass on another kind of credentials."""
+    return headers.get(b"authorization", b"").startswith(b"Bearer")
 
 
 def _is_own_page(headers: Mapping[bytes, bytes]) -> bool:

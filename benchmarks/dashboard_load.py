@@ -33,7 +33,7 @@ PAGES = {
     "kernels": "/kernels",
     **{f"kernel: {name}": f"/kernel?name={name}" for name in SPECS},
     "shape": "/shape?id=1",
-    "compare builds": f"/compare?old={FIRST}&old_build=previous&new_build=newest",
+    "compare builds": f"/compare?old={FIRST}&old_build=previous",
     "compare devices": f"/compare?old={FIRST}&new={SECOND}",
     "jobs": "/jobs",
     "job": "/job?id=1",

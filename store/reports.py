@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -13,12 +13,12 @@ from sqlalchemy.orm import Session, joinedload
 from tiletune.core.device import Device, device_key
 from tiletune.core.errors import NotFound
 from tiletune.core.jobs import Job
-from tiletune.core.records import Build, Finals, Problem, Run, Status, Winner
+from tiletune.core.records import SHIPPED_HOST, Build, Finals, Problem, Run, Status, Winner
 from tiletune.core.values import Config, Shape, canonical
-from tiletune.store import rows
+from tiletune.store import faults, rows
 from tiletune.store.database import Database
 from tiletune.store.models import DeviceRow, FinalsRow, ProblemRow, RunRow, TrialRow, WinnerRow
-from tiletune.store.queue_models import MissRow, TaskRow
+from tiletune.store.queue_models import JobRow, MissRow, TaskRow
 from tiletune.store.trials import StoredTrial, stored_trial
 
 _SHAPES_PER_STATEMENT = 500
@@ -37,6 +37,8 @@ class Reign(NamedTuple):
     problem_id: int
     run: Run
     is_served: bool
+    is_withdrawn: bool
+    is_faulty: bool
 
 
 class Record(NamedTuple):
@@ -53,6 +55,7 @@ class Record(NamedTuple):
     statuses: dict[str, int]
     fastest: list[tuple[Config, float]]
     """Each config's best time in runs that are not withdrawn, fastest first."""
+    has_shipped_trials: bool
 
 
 class Missed(NamedTuple):
@@ -112,11 +115,15 @@ class Reports:
             best = select(TrialRow.config, func.min(TrialRow.time_us).label("best")).join(RunRow)
             best = best.where(own, TrialRow.status == Status.OK, ~RunRow.withdrawn).group_by(TrialRow.config)
             counts = select(TrialRow.status, func.count()).where(own).group_by(TrialRow.status)
+            shipped = select(TrialRow.id).join(RunRow).where(own, RunRow.host == SHIPPED_HOST, ~RunRow.withdrawn)
+            barred = {fault.config for fault in faults.standing(session, row.slot)}
+            reigns = session.scalars(history.order_by(*served_first).limit(most_reigns)).all()
             return Record(
+                has_shipped_trials=session.scalar(shipped.limit(1)) is not None,
                 problem=rows.to_problem(row),
                 work=Work(*session.execute(_WORK.where(ProblemRow.id == problem_id)).one()[1:]),
-                reigns=[_reign(each) for each in session.scalars(history.order_by(*served_first).limit(most_reigns))],
-                own=_reign(last) if last else None,
+                reigns=[_reign(each, barred) for each in reigns],
+                own=_reign(last, barred) if last else None,
                 finals=finals if finals and finals.trials else None,
                 statuses=dict(session.execute(counts).all()),
                 fastest=[
@@ -141,19 +148,21 @@ class Reports:
             return [(row.id, rows.to_problem(row)) for row in session.scalars(query)]
 
     def most_missed(self, limit: int) -> list[Missed]:
-        query = select(MissRow).where(MissRow.reports > 0).order_by(MissRow.reports.desc(), MissRow.key).limit(limit)
+        """A bucket that has a job is listed with that job's shape, so that asking for it raises the job."""
+        query = select(MissRow, JobRow.shapes).outerjoin(JobRow, JobRow.id == MissRow.job_id)
+        query = query.where(MissRow.reports > 0).order_by(MissRow.reports.desc(), MissRow.key).limit(limit)
         with self._database.reading() as session:
             return [
                 Missed(
-                    *(row.kernel, row.device, json.loads(row.shape)),
+                    *(row.kernel, row.device, json.loads(canonical(shapes[0]) if shapes else row.shape)),
                     Build(row.triton, row.source) if row.triton else None,
                     *(row.reports, row.reported_at, row.job_id),
                 )
-                for row in session.scalars(query)
+                for row, shapes in session.execute(query)
             ]
 
     def steps(self, job: Job, shapes: Sequence[Shape]) -> list[Step]:
-        """A shape's result is that of the job's build, or else of the build that was tuned last."""
+        """A shape's result as the job left it: of the job's build, or else of the build that was tuned last."""
         texts = [canonical(shape) for shape in shapes]
         tasks = select(TaskRow.shape, TaskRow.token, RunRow.host).outerjoin(RunRow, RunRow.id == TaskRow.worker)
         tasks = tasks.where(TaskRow.job_id == job.id, TaskRow.shape.in_(texts))
@@ -171,20 +180,29 @@ def _of_any_trial(column: Any) -> ScalarSelect[Any]:
 
 
 _WORK = select(ProblemRow.shape, ProblemRow.id, _of_any_trial(TrialRow.bytes), _of_any_trial(TrialRow.flops))
+# A later run that confirms a winner may move its `tuned_at` on, but not the time of its finals.
+_ITS_FINALS = TrialRow.problem_id == WinnerRow.problem_id, TrialRow.finals_id == WinnerRow.finals_id
+_CROWNED_AT = func.coalesce(
+    select(TrialRow.created_at).where(*_ITS_FINALS).limit(1).scalar_subquery(), WinnerRow.tuned_at
+)
 
 
-def _reign(row: WinnerRow) -> Reign:
-    return Reign(rows.to_winner(row), row.problem_id, rows.to_run(row.run), row.retired_at is None)
+def _reign(row: WinnerRow, barred: Collection[str]) -> Reign:
+    standing = row.retired_at is None, row.run.withdrawn, row.config in barred
+    return Reign(rows.to_winner(row), row.problem_id, rows.to_run(row.run), *standing)
 
 
 def _results(session: Session, job: Job, shapes: Sequence[str]) -> dict[str, tuple[int, Winner | None]]:
     query = select(ProblemRow).filter_by(kernel=job.kernel, **(vars(job.build) if job.build else {}))
     devices = select(DeviceRow.id).filter_by(key=device_key(job.device))
     problems = session.scalars(query.where(ProblemRow.device_id.in_(devices), ProblemRow.shape.in_(shapes))).all()
-    crowned = select(WinnerRow).where(WinnerRow.slot.in_({row.slot for row in problems})).order_by(WinnerRow.id)
-    winners = {row.problem_id: rows.to_winner(row) for row in session.scalars(crowned)}
-    last = select(TrialRow.problem_id, func.max(TrialRow.created_at)).group_by(TrialRow.problem_id)
+    crowned = select(WinnerRow).join(RunRow).where(~RunRow.withdrawn, WinnerRow.finals_id.is_not(None))
+    crowned = crowned.where(WinnerRow.slot.in_({row.slot for row in problems})).order_by(WinnerRow.id)
     rivals = [row.id for row in problems] if len(problems) > len({row.shape for row in problems}) else []
+    last = select(TrialRow.problem_id, func.max(TrialRow.created_at)).group_by(TrialRow.problem_id)
+    if job.ended_at:
+        crowned, last = crowned.where(job.ended_at >= _CROWNED_AT), last.where(TrialRow.created_at <= job.ended_at)
+    winners = {row.problem_id: rows.to_winner(row) for row in session.scalars(crowned)}
     tuned_at = dict(session.execute(last.where(TrialRow.problem_id.in_(rivals))).all())
     ordered = sorted(problems, key=lambda row: (row.id in tuned_at, tuned_at.get(row.id)))
     return {row.shape: (row.id, winners.get(row.id)) for row in ordered}

@@ -133,6 +133,18 @@ def test_hostile_names_stay_text_on_every_page_at_phone_width_in_the_dark(browse
                 assert any(HOSTILE in label for label in page.locator(".chart svg text").all_text_contents()), url
 
 
+def test_a_phone_shows_each_pages_main_figure_without_scrolling_sideways(browser, full):
+    with tab(browser, full, viewport={"width": 360, "height": 720}) as page:
+        for url, figure in [
+            ("/", "#misses button"),
+            ("/kernel?name=blocksparse", "#winners .gain b"),
+            ("/compare?kernel=swiglu", "#shapes .gain b"),
+        ]:
+            page.goto(url)
+            box = page.locator(figure).first.bounding_box()
+            assert box["x"] + box["width"] < 348, url
+
+
 def test_from_the_overview_to_a_point_its_heat_map_and_a_slowdown(browser, expect, full):
     with tab(browser, full) as page:
         page.goto("/")

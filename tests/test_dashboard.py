@@ -13,16 +13,21 @@ from bs4 import BeautifulSoup
 
 from tests.fleet_data import HOSTILE, NEWER, add_hostile, fill, trial, tune
 from tests.processes import service
-from tests.records import H100, H200, RUN, SPECS, problem, shape, submit
+from tests.records import BUILD, H100, H200, RUN, SPECS, crown, enrolled, problem, shape, submit
 from tiletune.api import sessions
 from tiletune.api.dashboard.standings import Standings
 from tiletune.core import archive
 from tiletune.core.archive import Form
-from tiletune.core.device import Device
+from tiletune.core.axes import Axis
+from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.misses import Miss
+from tiletune.core.records import Build, Problem, Run, Status, Trial
+from tiletune.core.spec import KernelSpec
 from tiletune.store import Store
 from tiletune.store.exports import Selection
 
 PAGES = ("/", "/kernels", "/kernel?name=swiglu", "/compare", "/jobs")
+OTHER_RUN = Run("GPU-2", "580", "2.11", "13.0")
 
 
 @pytest.fixture(scope="module")
@@ -77,10 +82,11 @@ def test_the_overview_averages_each_shapes_newest_gpu_winner_and_names_the_slowd
 
 
 def test_the_button_of_a_miss_raises_its_job_with_its_build(http):
+    http.store.queue.report([Miss("swiglu", H200.name, shape(rows=100, width=4), NEWER)])
     form = read(http, "/").select_one("#misses form")
     done = http.post("/jobs", data={each["name"]: each["value"] for each in form("input")})
     job = http.store.queue.job(int(done.url.params["id"]))
-    assert (job.shapes, job.build, job.priority, job.reports) == ([shape(width=4)], NEWER, 0, 2)
+    assert (job.shapes, job.build, job.priority, job.reports) == ([shape(width=4)], NEWER, 0, 3)
 
 
 def test_a_kernel_has_a_line_per_device_and_rates_under_the_measured_ceiling(http):
@@ -101,7 +107,7 @@ def test_a_kernel_has_a_line_per_device_and_rates_under_the_measured_ceiling(htt
 
     one = read(http, "/kernel?name=swiglu&device=nvidia_h200&x=width&measure=flops&order=time")
     assert [line["x"] for figure in figures(one) for line in figure["data"]] == [[5760]] * 4
-    assert [(row[3], row[5]) for row in rows(one, "Winners")] == [
+    assert [(row[2], row[4]) for row in rows(one, "Winners")] == [
         ("20.00 µs", "0.05"),
         ("10.20 µs", "0.098"),
         ("8.00 µs", "0.125"),
@@ -148,12 +154,12 @@ def test_a_shape_ranks_its_trials_and_shows_why_its_winner_wins(http):
 
 def test_a_comparison_puts_regressions_first(http):
     page = read(http, "/compare")
-    assert [row[3] for row in rows(page, "Comparison")] == ["+100.0%", "+2.0%", "-33.3%"]
+    assert [row[1] for row in rows(page, "Comparison")] == ["+100.0%", "+2.0%", "-33.3%"]
     assert [value.split()[0] for value in tiles(page).values()] == ["1", "1", "1", "+10.8%"]
     named = table(http, "/compare?old=NVIDIA H200&old_build=3.9.0&new_build=3.6.0 aaaa&kernel=swiglu&format=csv")
     assert [float(row["new_over_old"]) for row in named] == pytest.approx([1.5, 10 / 10.2, 0.5])
     devices = read(http, f"/compare?old={H200.name}&new={H100.name}")
-    assert [row[3] for row in rows(devices, "Comparison")] == ["+50.0%"]
+    assert [row[1] for row in rows(devices, "Comparison")] == ["+50.0%"]
 
 
 def test_the_form_queues_every_combination_or_says_why_not_and_keeps_what_was_typed(http):
@@ -223,9 +229,76 @@ def test_shipped_and_imported_results_say_where_they_come_from(http, store):
     with service() as fresh:
         assert "recorded elsewhere" in rows(read(fresh, "/"), "Speed-up per kernel")[0][1]
         assert "recorded elsewhere" in text(read(fresh, "/shape?id=1").select_one(".crumbs"))
+        assert {row["recorded_elsewhere"] for row in table(fresh, "/kernels?format=csv")} != {"0"}
+        compared = table(fresh, f"/compare?old={H200.name}&new={H100.name}&format=csv")
+        assert [(row["old_recorded_elsewhere"], row["new_recorded_elsewhere"]) for row in compared] == [
+            ("true", "false")
+        ]
+        tune(store, archive.shipped().snapshot.winners[0].problem, {"BLOCK": 2}, 2.0, 3.0)
+        assert "partly recorded elsewhere" in text(read(fresh, "/shape?id=1").select_one("#heat"))
         (link,) = read(fresh, f"/kernel?name=swiglu&device={H100.name}").select("#winners td a")
         page = read(fresh, "/" + link["href"])
     assert ("holds no trials" in text(page), rows(page, "History")[0][4].split()[0]) == (True, "imported")
+
+
+def test_a_jobs_page_keeps_the_result_that_the_job_left(either_database, store):
+    def result(job):
+        return rows(read(http, f"/job?id={job.id}"), "Shapes")[0][1:4]
+
+    store.queue.cancel((cancelled := submit(store)).id)
+    job, run = submit(store), enrolled(store)
+    lease = store.claim(run.id)
+    tune(store, problem(), {"BLOCK": 2}, 10.0, 20.0, run)
+    store.finish(lease.token, None)
+    tune(store, problem(build=NEWER), {"BLOCK": 2}, 30.0, 33.0)
+    with service() as http:
+        assert (result(job), result(cancelled)) == (["tuned", "20.00 µs", "10.00 µs"], ["no winner", "–", "–"])
+        (row,) = table(http, f"/job?id={job.id}&format=csv")
+        assert (row["device"], row["triton"], row["time_us"]) == (H200.name, BUILD.triton, "10.0")
+        store.set_withdrawn(run.id, True)
+        assert result(job) == ["no winner", "–", "–"]
+
+
+def test_each_shape_is_compared_with_its_own_previous_build_and_gpus_come_first(store):
+    for device in (H200, INTERPRETER):
+        store.register(device, [SPECS["swiglu"]])
+    for tuned, time_us in ((problem(), 1.0), (problem(rows=512), 4.0), (problem(build=NEWER), 3.0)):
+        tune(store, tuned, {"BLOCK": 2}, time_us, 20.0)
+    tune(store, problem(rows=512, build=Build("3.10.0", "aaaa")), {"BLOCK": 2}, 8.0, 20.0)
+    with service() as http:
+        assert rows(read(http, "/"), "Slowdowns") == [["swiglu on NVIDIA H200", "Triton 3.9.0, aaaa", "2", "3.00×"]]
+        assert [row[1] for row in rows(read(http, "/compare"), "Comparison")] == ["+200.0%", "+100.0%"]
+        assert "several builds" in text(read(http, "/kernel?name=swiglu"))
+
+        store.set_withdrawn(RUN.id, True)
+        for device, build in ((H200, BUILD), (H100, BUILD), (INTERPRETER, BUILD), (INTERPRETER, NEWER)):
+            crown(store, {"BLOCK": 2}, OTHER_RUN, device=device, build=build)
+        assert [row["new_device"] for row in table(http, "/compare?format=csv")] == [H200.name]
+        assert [row["gb_s"] for row in table(http, "/kernel?name=swiglu&device=interpreter&format=csv")] == [""]
+
+
+def test_a_winner_that_was_withdrawn_or_found_wrong_is_not_offered_for_copying(either_database, store):
+    crown(store, {"BLOCK": 2})
+    crown(store, {"BLOCK": 3}, OTHER_RUN, width=2)
+    store.add_trials(problem(), RUN, [Trial({"BLOCK": 2}, Status.WRONG, reason="off")])
+    store.set_withdrawn(OTHER_RUN.id, True)
+    with service() as http:
+        for number, cause, tag in ((1, "wrong result", "faulty"), (2, "withdrawn run", "withdrawn")):
+            page = read(http, f"/shape?id={number}")
+            assert (cause in text(page.select_one(".notice.bad")), page.select("[data-copy]")) == (True, [])
+            assert rows(page, "History")[0][0] == f"just now {tag}"
+
+
+def test_the_pages_follow_a_change_of_axes_and_keep_their_unit_when_sorted(store):
+    store.register(H200, [KernelSpec("mine", (Axis("n", "text"),))])
+    for n, flops in (("64", 1), ("128", 1e12), ("many", 1)):
+        tune(store, Problem("mine", {"n": n}, H200, BUILD), {"BLOCK": 2}, float(len(n)), 9.0, work=(1e6, flops))
+    store.register(H200, [KernelSpec("mine", (Axis("n", ranged=True),))])
+    with service() as http:
+        for order in ("shape", "time"):
+            times, rates = figures(read(http, f"/kernel?name=mine&order={order}"))
+            assert (times["data"][0]["x"], rates["layout"]["yaxis"]["title"]["text"]) == ([64, 128], "TFLOP/s")
+        assert "kept but not served" in text(read(http, "/shape?id=3"))
 
 
 def test_users_text_is_no_formula_in_any_csv(either_database, store):
@@ -284,6 +357,7 @@ def test_a_session_has_its_tokens_role_and_works_only_from_the_dashboards_own_pa
         )
         assert (cancel(Origin=http.url), store.queue.job(job.id).state) == (303, "cancelled")
 
+        assert http.get("/", auth=("a proxy's", "user")).status_code == 200
         good = sessions.issue("reader")
         with monkeypatch.context() as past:
             past.setattr(time, "time", lambda: 1.0)

@@ -17,7 +17,7 @@ _GREY = "#8b949e"
 _HEAT = [[0, "#2fb888"], [0.12, "#86d3ac"], [0.35, "#cfe9cc"], [0.65, "#f5e3b3"], [1, "#eba36b"]]
 _SLOWEST_HEAT = 2.0
 _MOST_TICKS = 10
-_MOST_HEAT_VALUES = 16
+MOST_HEAT_VALUES = 16
 
 
 class Point(NamedTuple):
@@ -75,13 +75,13 @@ def finalists(trials: Sequence[Trial], names: Sequence[str], winner: Config) -> 
     return _figure(data, _title("µs per launch, a dot per round"), {"autorange": "reversed", "type": "category"})
 
 
-def ranking(fastest: Sequence[tuple[Config, float]], marked: dict[str, Config | None], most_points: int) -> Figure:
+def ranking(fastest: Sequence[tuple[Config, float]], marked: dict[str, Config | None], stride: int) -> Figure:
     def trace(name: str, ranks: Sequence[int], marker: dict[str, Any]) -> dict[str, Any]:
         notes = [plain(f"{duration(fastest[rank][1])}: {describe(fastest[rank][0])}") for rank in ranks]
         points = {"x": [rank + 1 for rank in ranks], "y": [fastest[rank][1] for rank in ranks]}
         return points | {"name": name, "mode": "markers", "marker": marker, "hoverinfo": "text", "text": notes}
 
-    data = [trace("config", range(0, len(fastest), math.ceil(len(fastest) / most_points)), {"color": _GREY, "size": 5})]
+    data = [trace("config", range(0, len(fastest), stride), {"color": _GREY, "size": 5})]
     for (name, wanted), colour, symbol in zip(marked.items(), COLOURS[1:], ("diamond", "circle"), strict=False):
         ranks = [rank for rank, (config, _) in enumerate(fastest) if config == wanted]
         data.append(trace(name, ranks, {"color": colour, "size": 13, "symbol": symbol}))
@@ -120,7 +120,7 @@ def _labels(fastest: Sequence[tuple[Config, float]], name: str) -> list[str]:
     """Of the values that the fastest configs have, in their natural order."""
     values: dict[str, Scalar] = {}
     for config, _ in fastest:
-        if len(values) < _MOST_HEAT_VALUES:
+        if len(values) < MOST_HEAT_VALUES:
             values.setdefault(_label(config, name), config.get(name))
     return sorted(values, key=lambda text: (0, v, "") if isinstance(v := values[text], int | float) else (1, 0, text))
 

@@ -20,7 +20,7 @@ from tiletune.core.values import describe
 router = APIRouter()
 
 MOST_BUILDS = 30
-ANY, NEWEST, PREVIOUS = "", "newest", "previous"
+NEWEST, PREVIOUS = "", "previous"
 
 
 class Side(NamedTuple):
@@ -29,12 +29,9 @@ class Side(NamedTuple):
     """One of the words above, a Triton version, or a Triton version and a source hash."""
 
     def winners(self, standing: Standing) -> Mapping[Key, Winner]:
-        builds = list(standing.by_build)
-        if self.build == ANY:
-            return standing.current
         if self.build in (NEWEST, PREVIOUS):
-            return standing.of(builds[:1] if self.build == NEWEST else builds[1:2])
-        return standing.of(each for each in builds if self.build in (each.triton, f"{each.triton} {each.source}"))
+            return standing.current if self.build == NEWEST else standing.previous
+        return standing.of(b for b in standing.by_build if self.build in (b.triton, f"{b.triton} {b.source}"))
 
 
 @router.get("/compare")
@@ -44,8 +41,8 @@ def compare(
     standings: Current,
     old: str = "",
     new: str = "",
-    old_build: str = ANY,
-    new_build: str = ANY,
+    old_build: str = NEWEST,
+    new_build: str = NEWEST,
     kernel: str = "",
     page: PageNumber = 1,
     format: Format = "html",
@@ -82,14 +79,14 @@ def _worst_first(pair: Pair) -> tuple[object, ...]:
 
 
 def _natural_sides(tuned: Sequence[Standing]) -> list[Side]:
-    """A device's last change of build if there is one, else two devices."""
+    """A GPU's last change of build if there is one, else two GPUs."""
     for standing in tuned:
-        if standing.last_change:
+        if standing.device != INTERPRETER and standing.last_change:
             return [Side(standing.device, PREVIOUS), Side(standing.device, NEWEST)]
     devices = list(dict.fromkeys(each.device for each in tuned))
     gpus = [device for device in devices if device != INTERPRETER]
     if len(gpus) > 1:
-        return [Side(device, ANY) for device in gpus[:2]]
+        return [Side(device, NEWEST) for device in gpus[:2]]
     return [Side(devices[0], PREVIOUS), Side(devices[0], NEWEST)] if devices else []
 
 
@@ -104,16 +101,17 @@ def _build_choices(tuned: Sequence[Standing], sides: Sequence[Side], of_one_kern
     builds = dict.fromkeys(build for each in tuned for build in each.by_build)
     named = {f"{b.triton} {b.source}": build_name(b) for b in builds} if of_one_kernel else {}
     named = dict(list(({build.triton: f"Triton {build.triton}" for build in builds} | named).items())[:MOST_BUILDS])
-    choices = {ANY: "each shape's newest build", NEWEST: "the newest build", PREVIOUS: "the previous build"} | named
+    choices = {NEWEST: "each shape's newest", PREVIOUS: "each shape's previous"} | named
     return choices | {side.build: side.build for side in sides if side.build not in choices}
 
 
 def _file(standings: Standings, found: Sequence[Pair]) -> Response:
     def side(winner: Winner) -> Sequence[object]:
-        problem = winner.problem
-        return standings.label(problem.device), *vars(problem.build).values(), winner.time_us, describe(winner.config)
+        where = standings.label(winner.problem.device), *vars(winner.problem.build).values()
+        return *where, winner.time_us, describe(winner.config), winner.shipped
 
-    names = [f"{which}_{name}" for which in ("old", "new") for name in ("device", "triton", "source", "us", "config")]
+    columns = "device", "triton", "source", "us", "config", "recorded_elsewhere"
+    names = [f"{which}_{name}" for which in ("old", "new") for name in columns]
     rows = (
         (new.problem.kernel, describe(new.problem.shape), ratio, *side(old), *side(new)) for ratio, old, new in found
     )

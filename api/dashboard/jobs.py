@@ -16,16 +16,18 @@ from tiletune.api.state import Service
 from tiletune.core import ceilings, grids, limits
 from tiletune.core.device import INTERPRETER, device_key
 from tiletune.core.errors import BadInput
-from tiletune.core.jobs import INTERPRETER_BUDGET, JobRequest, JobState
+from tiletune.core.jobs import INTERPRETER_BUDGET, Job, JobRequest, JobState
 from tiletune.core.records import Build
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape, describe
 from tiletune.store import Store
+from tiletune.store.reports import Step
 
 router = APIRouter()
 
 JOBS_PER_PAGE = 25
 MOST_TABS = 12
+_RESULT_COLUMNS = "triton", "source", "time_us", "default_time_us", "config", "recorded_elsewhere"
 
 JobId = Annotated[int, Query(ge=0, le=LARGEST_ID)]
 
@@ -68,17 +70,8 @@ def job(request: Request, service: Service, id: JobId, page: PageNumber = 1, for
     found, reports = service.store.queue.job(id), service.store.reports
     if format == "csv":
         batches = (found.shapes[start : start + ROWS] for start in range(0, len(found.shapes), ROWS))
-        rows = [
-            (
-                describe(step.shape),
-                step.is_open,
-                *((w.time_us, w.default_time_us, describe(w.config)) if w else [None] * 3),
-            )
-            for batch in batches
-            for step in reports.steps(found, batch)
-            for w in [step.winner]
-        ]
-        return table_file(f"job-{id}", ("shape", "open", "time_us", "default_time_us", "config"), rows)
+        rows = [_step_row(found, step) for batch in batches for step in reports.steps(found, batch)]
+        return table_file(f"job-{id}", ("shape", "device", "open", *_RESULT_COLUMNS), rows)
     window = Window(page, len(found.shapes))
     steps = reports.steps(found, found.shapes[window.start : window.stop])
     return render(request, "job.html", job=found, steps=steps, window=window)
@@ -153,6 +146,14 @@ def _whole_number(form: Mapping[str, str], name: str) -> int | None:
         return int(text) if (text := form.get(name, "").strip()) else None
     except ValueError as error:
         raise BadInput(f"the {name} must be a whole number, not {text!r:.60}") from error
+
+
+def _step_row(job: Job, step: Step) -> Sequence[object]:
+    result: Sequence[object] = [None] * len(_RESULT_COLUMNS)
+    if (winner := step.winner) and not step.is_open:
+        times = winner.time_us, winner.default_time_us
+        result = *vars(winner.problem.build).values(), *times, describe(winner.config), winner.shipped
+    return describe(step.shape), job.device, step.is_open, *result
 
 
 def _all_jobs(store: Store, state: JobState | None) -> Iterator[Sequence[object]]:

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 
 from tiletune.api.dashboard import charts, rates
 from tiletune.api.dashboard.charts import Point, Series
-from tiletune.api.dashboard.formats import duration, speedup
+from tiletune.api.dashboard.formats import build_name, duration, speedup
 from tiletune.api.dashboard.rates import Measure
 from tiletune.api.dashboard.rendering import Format, PageNumber, Window, link, table_file
 from tiletune.api.dashboard.rendering import page as render
@@ -20,7 +20,7 @@ from tiletune.core.device import INTERPRETER
 from tiletune.core.records import Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import describe
-from tiletune.store.reports import Reports
+from tiletune.store.reports import Reports, Work
 
 router = APIRouter()
 
@@ -44,8 +44,9 @@ def kernels(request: Request, standings: Current, page: PageNumber = 1, format: 
     shown = specs if format == "csv" else specs[window.start : window.stop]
     rows = [(spec, total(each.gain for each in on_gpus if each.spec.name == spec.name)) for spec in shown]
     if format == "csv":
-        lines = ((spec.name, spec.summary, " ".join(a.name for a in spec.axes), g.winners, g.mean) for spec, g in rows)
-        return table_file("kernels", ("kernel", "summary", "axes", "gpu_winners", "mean_speedup"), lines)
+        lines = ((s.name, s.summary, " ".join(a.name for a in s.axes), g.winners, g.shipped, g.mean) for s, g in rows)
+        header = "kernel", "summary", "axes", "gpu_winners", "recorded_elsewhere", "mean_speedup"
+        return table_file("kernels", header, lines)
     return render(request, "kernels.html", rows=rows, window=window)
 
 
@@ -70,7 +71,7 @@ def kernel(
     window = Window(page, sum(len(each.current) for each in tuned))
     winners = _ordered(tuned, order, window.stop)[window.start :]
     work = reports.work_of([winner.problem for winner in winners])
-    measure = measure or (rates.natural_measure(work[0]) if work else "bandwidth")
+    measure = measure or _natural_measure(tuned, reports)
     axis = x or natural_axis(spec, tuned)
     return render(
         request,
@@ -85,9 +86,19 @@ def kernel(
         units=rates.UNITS,
         order=order,
         window=window,
-        rows=[(w, each.id, rates.achieved(measure, each, w.time_us)) for w, each in zip(winners, work, strict=True)],
+        rows=[(w, each.id, _rate(measure, each, w)) for w, each in zip(winners, work, strict=True)],
         unwon=reports.unwon(name, MOST_UNWON),
     )
+
+
+def _natural_measure(tuned: Sequence[Standing], reports: Reports) -> Measure:
+    """That of the longest launch, so that it does not change with the table's order or page."""
+    longest = _ordered(tuned[:1], "time", 1)
+    return rates.natural_measure(reports.work_of([longest[0].problem])[0]) if longest else "bandwidth"
+
+
+def _rate(measure: Measure, work: Work, winner: Winner) -> float | None:
+    return None if winner.problem.device == INTERPRETER else rates.achieved(measure, work, winner.time_us)
 
 
 def _ordered(tuned: Sequence[Standing], order: Order, count: int) -> list[Winner]:
@@ -122,6 +133,7 @@ def _plot(
         label, timed, rated = standings.label(device), [], []
         for (x, winner), work in zip(points, works, strict=False):
             note = f"{label}, {slicing.x}={x}: {duration(winner.time_us)}, default {duration(winner.default_time_us)}"
+            note += f" ({build_name(winner.problem.build)}{', recorded elsewhere' if winner.shipped else ''})"
             point = Point(x, winner.time_us, winner.default_time_us, link("shape", id=work.id), note)
             timed.append(point)
             tuned_rate, default_rate = (rates.achieved(measure, work, time) for time in (point.tuned, point.default))
@@ -130,7 +142,7 @@ def _plot(
         if device != INTERPRETER and any(point.tuned for point in rated):
             dtype = points[0][1].problem.shape.get("dtype")
             achieved.append(Series(label, rated, ceiling := ceilings[device].of(measure, dtype)))
-            if ceiling is None:
+            if ceiling is None and rates.has_yardstick(measure, dtype):
                 unmeasured.append(device)
     return {
         "x": slicing.x,
@@ -139,6 +151,7 @@ def _plot(
         "time": charts.lines(times, slicing.x, "µs", log_y=True),
         "rate": charts.lines(achieved, slicing.x, rates.UNITS[measure], log_y=False) if achieved else None,
         "unmeasured": unmeasured,
+        "mixes_builds": any(len({winner.problem.build for _, winner in points}) > 1 for points in drawn.values()),
         "left_out": len(found) - len(drawn),
         "winners": [winner for points in drawn.values() for _, winner in points],
     }
@@ -153,7 +166,7 @@ def _file(spec: KernelSpec, tuned: Sequence[Standing], standings: Standings, rep
                 *vars(w.problem.build).values(),
                 *spec.shape(w.problem.shape).values(),
             ),
-            *(w.time_us, w.default_time_us, speedup(w), *(rates.achieved(m, work, w.time_us) for m in rates.UNITS)),
+            *(w.time_us, w.default_time_us, speedup(w), *(_rate(m, work, w) for m in rates.UNITS)),
             *(describe(w.config), w.pinned, w.shipped, w.disturbed, w.tuned_at),
         )
         for w, work in zip(winners, reports.work_of([winner.problem for winner in winners]), strict=True)

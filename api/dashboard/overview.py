@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from tiletune.api.dashboard import rates
 from tiletune.api.dashboard.rendering import Format, PageNumber, Window, page, table_file
-from tiletune.api.dashboard.standings import NOTICEABLE, Current, Gain, Standing, Standings, total
+from tiletune.api.dashboard.standings import NOTICEABLE, Current, Gain, Pair, Standing, Standings, total
 from tiletune.api.state import Service
 from tiletune.core import ceilings
 from tiletune.core.device import INTERPRETER
@@ -33,7 +33,7 @@ class KernelRow(NamedTuple):
 class Slowdown(NamedTuple):
     standing: Standing
     shapes: int
-    worst: float
+    worst: Pair
 
 
 @router.get("/")
@@ -53,7 +53,7 @@ def overview(
         return table_file(table, list(map(str, header)), lines)
     tuned, present = _tuned(standings), store.queue.workers()
     on_gpus, rows = [each for each in tuned if each.device != INTERPRETER], _kernel_rows(tuned, standings)
-    slowdowns = sorted(_slowdowns(on_gpus), key=lambda each: -each.worst)
+    slowdowns = sorted(_slowdowns(on_gpus), key=lambda each: -each.worst.ratio)
     windows = {
         "kernels": Window(kernels, len(rows), "kernels", 2 * SHORT_LIST),
         "devices": Window(devices, len(standings.devices), "devices", SHORT_LIST),
@@ -99,8 +99,8 @@ def _kernel_rows(tuned: Sequence[Standing], standings: Standings) -> list[Kernel
 
 def _slowdowns(tuned: Sequence[Standing]) -> Iterator[Slowdown]:
     for standing in tuned:
-        if ratios := [pair.ratio for pair in standing.last_change if pair.ratio > NOTICEABLE]:
-            yield Slowdown(standing, len(ratios), max(ratios))
+        if slower := [pair for pair in standing.last_change if pair.ratio > NOTICEABLE]:
+            yield Slowdown(standing, len(slower), max(slower, key=lambda pair: pair.ratio))
 
 
 def _table(table: Table, standings: Standings, store: Store) -> Iterator[Sequence[object]]:

@@ -34,6 +34,10 @@ def natural_measure(work: Work) -> Measure:
     return "flops" if (work.flops or 0) > _COMPUTE_BOUND * (work.bytes or 0) else "bandwidth"
 
 
+def has_yardstick(measure: Measure, dtype: object) -> bool:
+    return measure == "bandwidth" or any(dtype in grid["dtype"] for grid in ceilings.SHAPES[ceilings.MATMUL])
+
+
 def ceilings_of(devices: list[Device], standings: Standings, reports: Reports) -> dict[Device, Ceilings]:
     found = {device: Ceilings(None, {}) for device in devices}
     yardsticks = (each for kernel in ceilings.SHAPES for each in standings.select(kernel))

@@ -15,9 +15,11 @@ from tiletune.api.exports import download
 from tiletune.api.paging import LARGEST_ID
 from tiletune.api.state import Service
 from tiletune.core.archive import Form
+from tiletune.core.errors import BadInput
 from tiletune.core.finals import beats, passed_trial
 from tiletune.core.records import Finals, Status, Trial
-from tiletune.core.values import Config
+from tiletune.core.spec import KernelSpec
+from tiletune.core.values import Config, Shape
 from tiletune.store.exports import Selection
 
 router = APIRouter()
@@ -62,12 +64,14 @@ def shape(
     heat_axes = list(dict.fromkeys(wanted))[:2]
     ceilings = rates.ceilings_of([problem.device], standings, reports)[problem.device]
     trials = reports.trials(id, True, ranked.start, ranked.size)
+    spec, stride = standings.spec(problem.kernel), math.ceil(len(fastest) / MOST_POINTS)
     return render(
         request,
         "shape.html",
         id=id,
         standings=standings,
-        spec=standings.spec(problem.kernel),
+        spec=spec,
+        is_outdated=not _fits(spec, problem.shape),
         record=record,
         winner=winner,
         winner_json=winner and json.dumps(winner.config),
@@ -79,17 +83,28 @@ def shape(
         finals_chart=winner
         and charts.finalists([f.trial for f in finalists], [f.name for f in finalists], winner.config),
         ranking_chart=fastest
-        and charts.ranking(fastest, {"default": default, "winner": winner.config if winner else None}, MOST_POINTS),
+        and charts.ranking(fastest, {"default": default, "winner": winner.config if winner else None}, stride),
+        stride=stride,
         is_cut=len(fastest) == MOST_CONFIGS,
         parameters=parameters,
         heat_axes=heat_axes,
         heat_map=len(heat_axes) == 2 and charts.heat_map(fastest, *heat_axes),
+        most_values=charts.MOST_HEAT_VALUES,
+        has_more_values=any(len({c.get(name) for c, _ in fastest}) > charts.MOST_HEAT_VALUES for name in heat_axes),
         ranked=ranked,
         trials=trials,
         columns=sorted({name for each in trials for name in each.trial.config}),
         failed=failed,
         failures=reports.trials(id, False, failed.start, failed.size),
     )
+
+
+def _fits(spec: KernelSpec, stored: Shape) -> bool:
+    try:
+        spec.shape(stored)
+    except BadInput:
+        return False
+    return True
 
 
 def _finalists(finals: Finals, config: Config) -> list[Finalist]:

@@ -19,6 +19,7 @@ from tiletune.core.view import View
 
 # Times from different runs and cards differ by a few percent for no reason in the code.
 NOTICEABLE = 1.05
+_TYPES: dict[str, type] = {"int": int, "float": float, "bool": bool}
 
 Key = tuple[Any, ...]
 """A shape's values, in the order of the axes' names."""
@@ -60,6 +61,8 @@ class Standing:
 
     def __init__(self, spec: KernelSpec, device: Device, groups: dict[Build, list[Winner]]) -> None:
         self.spec, self.device, self.groups = spec, device, groups
+        self._names = sorted(axis.name for axis in spec.axes)
+        self._types = [_TYPES.get(spec.axis(name).kind, str) for name in self._names]
 
     @functools.cached_property
     def by_build(self) -> dict[Build, dict[Key, Winner]]:
@@ -80,10 +83,18 @@ class Standing:
         return Gain(len(winners), shipped, len(ratios), sum(map(math.log, ratios)), max(ratios, default=None))
 
     @functools.cached_property
+    def previous(self) -> dict[Key, Winner]:
+        """Each shape's winner in the build before its current one."""
+        found: dict[Key, Winner] = {}
+        current = self.current
+        for winners in reversed(self.by_build.values()):
+            found |= {key: winner for key, winner in winners.items() if winner is not current[key]}
+        return found
+
+    @functools.cached_property
     def last_change(self) -> list[Pair]:
-        """From the build before to the newest, where both were measured in this fleet."""
-        new, old, *_ = *self.by_build.values(), {}
-        return [pair for pair in pairs(old, new) if not (pair.old.shipped or pair.new.shipped)]
+        """Of each shape, where both winners were measured in this fleet."""
+        return [pair for pair in pairs(self.previous, self.current) if not (pair.old.shipped or pair.new.shipped)]
 
     def of(self, builds: Iterable[Build]) -> dict[Key, Winner]:
         """An earlier build goes first."""
@@ -93,9 +104,9 @@ class Standing:
         return merged
 
     def _key(self, shape: Shape) -> Key:
-        """Stored shapes are in that order already, but may be from before the kernel gained an axis."""
-        if len(shape) == len(self.spec.axes):
-            return tuple(shape.values())
+        """Stored shapes are in that order already, but may be from before the kernel's axes changed."""
+        if [*shape] == self._names and [*map(type, values := tuple(shape.values()))] == self._types:
+            return values
         return tuple(value for _, value in sorted(self.spec.shape(shape).items()))
 
 
