@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gzip
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -43,8 +44,10 @@ def export(
             write(content)
     else:
         from tiletune.store import Store
+        from tiletune.store.database import require_existing
         from tiletune.store.exports import Selection
 
+        require_existing(db)  # A mistyped name would replace a good file with an empty one.
         store = Store(db)
         with contextlib.closing(store.database), _writing(file) as write:
             store.export(form, Selection(kernel, device), write)
@@ -78,7 +81,10 @@ def import_(
     else:
         print(f"New in {store.database.name}: {added.winners} winners, {added.trials} trials, {added.faults} faults.")
         if added.winners_skipped:
-            print(f"{added.winners_skipped} winners were there already, or yield to a newer one, a pin or a fault.")
+            reasons = "were there already or are withdrawn, or yield to a newer one, a pin or a fault"
+            print(f"{added.winners_skipped} winners {reasons}.")
+        if added.runs_withdrawn:
+            print(f"{added.runs_withdrawn} runs are withdrawn in the file, and now here too.")
 
 
 @contextlib.contextmanager
@@ -93,9 +99,9 @@ def _blaming(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[Callable[[bytes], object]]:
     try:
-        if path.exists() and not (path.is_file() and _may_replace(path)):
+        if _belongs_to_database(path) or (path.exists() and not path.is_file()):
             raise BadInput(f"{path} is a database, a folder or a device, so it is left as it is; name a file")
-        with replacing(path.resolve()) as file:
+        with replacing(Path(os.path.realpath(path))) as file:
             if path.suffix.lower() == ".gz":
                 # With no name and no time in it, the same results give the same bytes.
                 with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
@@ -106,6 +112,9 @@ def _writing(path: Path) -> Iterator[Callable[[bytes], object]]:
         raise BadInput(f"cannot write {path}: {error.strerror or error}; name a file in a writable folder") from error
 
 
-def _may_replace(path: Path) -> bool:
-    with path.open("rb") as file:
-        return not file.read(16).startswith(b"SQLite format")
+def _belongs_to_database(path: Path) -> bool:
+    """SQLite keeps part of a database in files beside it."""
+    if not (main := Path(re.sub(r"-(wal|shm|journal)$", "", str(path)))).is_file():
+        return False
+    with main.open("rb") as file:
+        return file.read(16).startswith(b"SQLite format")

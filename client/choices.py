@@ -1,5 +1,6 @@
 """What a process has settled on: for each shape, the best config that it can launch."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -74,7 +75,8 @@ class Choices:
     def remember(self, key: tuple[Any, ...], answer: Answer) -> None:
         if len(self.hits) >= MOST_REMEMBERED:
             self.hits.clear()
-        self.hits[key] = answer
+        with contextlib.suppress(TypeError):  # An axis may be given as an array, which cannot be hashed.
+            self.hits[key] = answer
 
     def refuse(self, tunable: Tunable, shape: Shape, device: Device, config: Config | None, reason: str) -> None:
         self._refusals[_bucket(tunable, shape, device), canonical(config)] = reason

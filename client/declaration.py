@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from tiletune.client.code_hash import code_hash
 from tiletune.core import grids
 from tiletune.core.axes import Axis
+from tiletune.core.caching import cached
 from tiletune.core.errors import BadInput
 from tiletune.core.records import Build
 from tiletune.core.spec import KernelSpec
@@ -61,17 +61,17 @@ class Tunable:
                     raise BadInput(f"parameter {name!r} of kernel {self.name!r} must have a list of values")
                 self._check_scalars(name, values)
 
-    @cached_property
+    @cached
     def spec(self) -> KernelSpec:
         return KernelSpec(self.name, tuple(self.axes), self.summary)
 
-    @cached_property
+    @cached
     def build(self) -> Build:
         import triton
 
         return Build(triton.__version__, code_hash(self.launch))
 
-    @cached_property
+    @cached
     def check_source(self) -> str:
         """A hash of the code that judges a config."""
         return code_hash(self.reference, self.make_inputs)

@@ -37,10 +37,10 @@ def held(device: Device, origin: str) -> bytes | None:
 
 
 def files_for(device: Device, without_store: str | None = None) -> list[Path]:
-    """Of each database, the newest snapshot for this device, or else the newest for a similar one."""
+    """Of each database, the newest snapshot for this device or a similar one, as each holds the other's results."""
     own = _folder(device)
     newest: dict[object, Path] = {}
-    for is_own, _, path, head in sorted(_heads(own)):
+    for _, is_own, path, head in sorted(_heads(own)):
         if is_own or (head and head.device and device.is_similar(head.device)):
             newest[(head and head.store) or path] = path
     return [path for store, path in newest.items() if store != without_store]
@@ -50,14 +50,14 @@ def _path(device: Device, origin: str) -> Path:
     return _folder(device) / f"{_digest(origin)}.json"
 
 
-def _heads(own: Path) -> Iterator[tuple[bool, int, Path, snapshot.Snapshot | None]]:
+def _heads(own: Path) -> Iterator[tuple[int, bool, Path, snapshot.Snapshot | None]]:
     with contextlib.suppress(OSError):
         for path in own.parent.glob("*/*.json"):
             try:
                 with path.open("rb") as file:
-                    yield path.parent == own, path.stat().st_mtime_ns, path, snapshot.peek(file.read(_HEAD_BYTES))
+                    yield path.stat().st_mtime_ns, path.parent == own, path, snapshot.peek(file.read(_HEAD_BYTES))
             except OSError:  # Whoever reads it whole reports that.
-                yield path.parent == own, 0, path, None
+                yield 0, path.parent == own, path, None
 
 
 def _folder(device: Device) -> Path:

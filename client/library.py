@@ -3,7 +3,7 @@
 import os
 import threading
 
-from tiletune.client import sources
+from tiletune.client import misses, sources
 from tiletune.client.notices import warn
 from tiletune.client.shelf import Shelf
 from tiletune.client.sources import Source
@@ -48,7 +48,7 @@ class Library:
             )
             if first is not None and first.trouble:
                 return None
-            new._shelves[device] = _shelve(device, first, quiet=True)
+            new._shelves[device] = _shelve(device, first)
         return None if all(new._shelves[device].sheets == shelf.sheets for device, shelf in old.items()) else new
 
     def _ask_service(self, device: Device) -> Source | None:
@@ -60,13 +60,14 @@ class Library:
         source = sources.served(self.url, device, LONGEST_WAIT_SECONDS)
         if source.trouble:
             self._service_failed = True
+            misses.expect_failure(self.url)
             warn(f"tiletune uses cached and default configs, as {self.url} gave none: {source.trouble}")
         return source
 
 
-def _shelve(device: Device, first: Source | None, quiet: bool = False) -> Shelf:
+def _shelve(device: Device, first: Source | None) -> Shelf:
     if first is not None and first.name == sources.PINNED:
         return Shelf([first])
     ahead = [first] if first else []
     store = next((sheet.head.store for source in ahead for sheet in source.sheets), None)
-    return Shelf([*ahead, sources.cached(device, store, quiet), sources.shipped()])
+    return Shelf([*ahead, sources.cached(device, store), sources.shipped()])

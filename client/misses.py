@@ -26,7 +26,7 @@ class _Reporter:
         self._url, self._lock, self._hurry = url, threading.Lock(), threading.Event()
         self._pending: dict[Hashable, Miss] = {}
         self._thread: threading.Thread | None = None
-        self._is_failing = False
+        self.is_failing = False
         self.reported: set[Hashable] = set()
         # A child of multiprocessing ends without running atexit's functions.
         if utilities := sys.modules.get("multiprocessing.util"):
@@ -50,21 +50,21 @@ class _Reporter:
 
     def flush(self) -> None:
         """A service that has been failing is not waited for."""
-        if (thread := self._thread) is not None and not self._is_failing and not self._hurry.is_set():
+        if (thread := self._thread) is not None and not self.is_failing and not self._hurry.is_set():
             self._hurry.set()
             thread.join(EXIT_SECONDS)
 
     def _send_all(self) -> None:
         pause = GATHER_SECONDS
         while True:
-            if self._hurry.wait(pause) and self._is_failing:
+            if self._hurry.wait(pause) and self.is_failing:
                 return
             with self._lock:
                 batch = dict(itertools.islice(self._pending.items(), MOST_MISSES))
-            self._is_failing = not self._send(list(batch.values()))
-            pause = min(4 * max(pause, GATHER_SECONDS), LONGEST_PAUSE_SECONDS) if self._is_failing else 0
+            self.is_failing = not self._send(list(batch.values()))
+            pause = min(4 * max(pause, GATHER_SECONDS), LONGEST_PAUSE_SECONDS) if self.is_failing else 0
             with self._lock:
-                for key in () if self._is_failing else batch:
+                for key in () if self.is_failing else batch:
                     del self._pending[key]
                 if not self._pending:
                     self._thread = None
@@ -86,8 +86,16 @@ _reporters: dict[str, _Reporter] = {}
 def report(url: str | None, bucket: str, miss: Miss) -> None:
     """Returns at once. A process reports a bucket once, until `forget` is called."""
     if url and os.environ.get("TILETUNE_REPORT_MISSES", "").lower() not in ("0", "false", "no", "off"):
-        reporter = _reporters.get(url) or _reporters.setdefault(url, _Reporter(url))
-        reporter.add((miss.kernel, miss.device, miss.build, bucket), miss)
+        _reporter(url).add((miss.kernel, miss.device, miss.build, bucket), miss)
+
+
+def expect_failure(url: str) -> None:
+    """The program has waited for this service once, so its exit does not, unless a report gets through first."""
+    _reporter(url).is_failing = True
+
+
+def _reporter(url: str) -> _Reporter:
+    return _reporters.get(url) or _reporters.setdefault(url, _Reporter(url))
 
 
 def forget() -> None:

@@ -49,7 +49,7 @@ def resolve(kernel: str, **axes: object) -> Answer:
     choices = _choices
     try:
         answer = choices.hits[tunables[kernel], choices.current_gpu and choices.current_gpu(), *axes, *axes.values()]
-    except (KeyError, TypeError):  # A value that cannot be hashed is refused with the shape.
+    except (KeyError, TypeError):  # A value that cannot be hashed takes the slow way.
         answer = None
     if answer is None:
         tunable, choices.current_gpu = find_kernel(kernel), index_reader()
@@ -70,10 +70,11 @@ def explain(kernel: str, **axes: object) -> Explanation:
 
 
 def tuned_shapes(tunable: Tunable) -> list[Shape]:
-    """Those with a winner on the current device's model."""
+    """Those with a winner on the current device's model, or on one that it can borrow from."""
     device = probe()
     problems = (winner.problem for winner in _choices.library.shelf(device).winners(tunable.spec))
-    return [tunable.spec.shape(problem.shape) for problem in problems if device.is_same_model(problem.device)]
+    usable = (each for each in problems if device.is_same_model(each.device) or device.is_similar(each.device))
+    return [tunable.spec.shape(problem.shape) for problem in usable]
 
 
 def launch(tunable: Tunable, shape: Shape, device: "torch.device", config: Config | None, *inputs: Any) -> Any:

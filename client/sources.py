@@ -23,6 +23,7 @@ PINNED, SERVICE, CACHE, SHIPPED = "TILETUNE_SNAPSHOT", "service", "disk cache", 
 REQUEST_SECONDS = 30.0
 
 _decoded: weakref.WeakValueDictionary[bytes, Sheet] = weakref.WeakValueDictionary()
+_warned: set[str] = set()
 
 
 class UnreadablePin(BadInput):
@@ -39,7 +40,12 @@ def pinned() -> Source | None:
     if not (path := os.environ.get("TILETUNE_SNAPSHOT")):
         return None
     try:
-        return Source(PINNED, [_decode(read_content(Path(path)))])
+        sheet = _decode(content := read_content(Path(path)))
+        if not sheet.is_intact:
+            from tiletune.core import archive
+
+            archive.decode(content)  # It tells a reformatted file from a damaged one.
+        return Source(PINNED, [sheet])
     except BadInput as error:
         raise UnreadablePin(f"TILETUNE_SNAPSHOT names {path}, which cannot be read: {error}") from error
 
@@ -51,7 +57,7 @@ def served(url: str, device: Device, seconds: float) -> Source:
         try:
             parameters, held = {"device": device.name, "arch": device.arch}, disk_cache.held(device, url)
             content = service.get(url, "/v1/snapshot", parameters, REQUEST_SECONDS, held)
-            source = Source(SERVICE, [_decode(content)])
+            source = Source(SERVICE, [_decode_intact(content)])
             disk_cache.write(device, url, content)
         except Exception as error:  # No fault of the service may reach the program.
             source = Source(SERVICE, [], str(error))
@@ -67,14 +73,15 @@ def served(url: str, device: Device, seconds: float) -> Source:
         return Source(SERVICE, [], str(error))
 
 
-def cached(device: Device, without_store: str | None, quiet: bool) -> Source:
+def cached(device: Device, without_store: str | None) -> Source:
     sheets, trouble = [], None
     for path in disk_cache.files_for(device, without_store):
         try:
-            sheets.append(_decode(read_content(path)))
+            sheets.append(_decode_intact(read_content(path)))
         except BadInput as error:
             trouble = f"the damaged cache file {path}: {error}"
-            if not quiet:
+            if trouble not in _warned:
+                _warned.add(trouble)
                 warn(f"tiletune ignores {trouble}")
     return Source(CACHE, sheets, trouble and f"ignored {trouble}")
 
@@ -82,6 +89,12 @@ def cached(device: Device, without_store: str | None, quiet: bool) -> Source:
 @functools.cache
 def shipped() -> Source:
     return Source(SHIPPED, [Sheet(snapshot.SHIPPED_PATH.read_bytes())])
+
+
+def _decode_intact(content: bytes) -> Sheet:
+    if not (sheet := _decode(content)).is_intact:
+        raise BadInput("its checksum does not match")
+    return sheet
 
 
 def _decode(content: bytes) -> Sheet:

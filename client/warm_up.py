@@ -21,7 +21,7 @@ def precompile(kernel: str, **axes: object) -> int:
     """Compiles and loads what the current GPU will launch for these shapes. Returns how many shapes it launched.
 
     An axis takes a value, or a list or range of them. If one without a default is left out, the shapes that were
-    tuned for this GPU and agree with the others supply it.
+    tuned for this GPU or a similar one, and agree with the others, supply it.
     """
     import torch
 
@@ -29,6 +29,8 @@ def precompile(kernel: str, **axes: object) -> int:
         raise BadInput("precompile cannot run while a graph is being captured; call it before")
     tunable, launched = find_kernel(kernel), 0
     shapes = _shapes(tunable, {name: _values(tunable.spec.axis(name), raw) for name, raw in axes.items()})
+    if not shapes:
+        warn(f"tiletune precompiles nothing, as no tuned shape of {kernel} matches; give all its axes")
     device = torch.device("cuda", torch.cuda.current_device()) if gpu_count() else torch.device("cpu")
     with torch.random.fork_rng([device] if gpu_count() else []), torch.no_grad():
         for shape in shapes:

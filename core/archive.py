@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from tiletune.core import limits, snapshot, wire
+from tiletune.core.errors import BadInput
 from tiletune.core.files import read_content
 from tiletune.core.records import Finals, Problem, Run, Status, Trial
 from tiletune.core.snapshot import Snapshot, typed
@@ -18,7 +19,6 @@ SHIPPED_PATH = snapshot.SHIPPED_PATH.with_name("shipped_trials.json.gz")
 _TEXT = str | None
 _TRIAL_TYPES = {
     **dict.fromkeys(("method", "cache", "reason", "disturbed"), _TEXT),
-    **dict.fromkeys(("bytes", "flops"), int | float | None),
     **{"config": dict, "shared_memory": int | None, "check": str, "id": str, "overrules": bool},
 }
 
@@ -83,7 +83,13 @@ def decode(content: bytes) -> Archive:
         dossiers = [_dossier_from_json(each, runs) for each in typed(document.get("problems", []), list)]
         for record in winners.records:
             limits.check_record(record)
-    return Archive(winners, list(runs.values()), withdrawn, dossiers)
+    archive = Archive(winners, list(runs.values()), withdrawn, dossiers)
+    # Written out again, a file that an editor or git has only reformatted gives its first bytes.
+    if (stated := document.get("checksum")) is not None and not snapshot.is_intact(content):
+        *_, ending = pieces(archive)
+        if wire.dumps(stated) not in ending:
+            raise BadInput('its checksum does not match; if it was edited on purpose, set "checksum" to null')
+    return archive
 
 
 def shipped() -> Archive:
@@ -135,9 +141,15 @@ def _dossier_from_json(data: dict[str, Any], runs: dict[str, Run]) -> Dossier:
 def _entry_from_json(data: dict[str, Any]) -> Entry:
     trial = Trial(
         status=Status(data["status"]),
-        samples_us=tuple(float(typed(sample, int | float)) for sample in typed(data["samples_us"], list)),
+        samples_us=tuple(map(_number, typed(data["samples_us"], list))),
+        bytes=None if data["bytes"] is None else _number(data["bytes"]),
+        flops=None if data["flops"] is None else _number(data["flops"]),
         **{name: typed(data[name], kind) for name, kind in _TRIAL_TYPES.items()},
     )
     limits.check_trials([trial])
     created_at = snapshot.moment_from_json(data["created_at"])
     return Entry(trial, typed(data["run"], str), typed(data["finals"], _TEXT), created_at, typed(data["late"], bool))
+
+
+def _number(value: object) -> float:
+    return float(typed(value, int | float))

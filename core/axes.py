@@ -1,11 +1,11 @@
 """An axis of a kernel's shape: which values it takes, and how they fall into buckets."""
 
-import functools
 import math
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tiletune.core.caching import cached
 from tiletune.core.errors import BadInput
 from tiletune.core.values import LONGEST_TEXT, Scalar, spell
 
@@ -88,7 +88,7 @@ class Axis:
         text = f"1 to {LONGEST_TEXT} printable characters"
         return {"bool": "true or false", "text": text, "dtype": "a dtype"}[self.kind]
 
-    @functools.cached_property
+    @cached
     def _parsed(self) -> dict[str, Any]:
         return {}
 

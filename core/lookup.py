@@ -89,6 +89,8 @@ class Catalog:
                     winners.sort(key=lambda winner: _preference(winner, device, build))
                 for winner in winners:
                     objection = _fault_of(winner, barred) if barred else None
+                    if self._faults and (gap or devices is similar or winner.problem.build != build):
+                        objection = objection or _fault_of(winner, self._faults_at_home(winner, device, build))
                     if devices is same:
                         same_bucket = Match.EXACT if winner.problem.build == build else Match.OTHER_BUILD
                         yield Match.NEAREST_SHAPE if gap else same_bucket, winner, objection
@@ -152,6 +154,12 @@ class Catalog:
         if not builds[problem.build]:
             del builds[problem.build]
         self._ranked_builds.pop((problem.kernel, problem.device.key), None)
+
+    def _faults_at_home(self, winner: Winner, device: Device, build: Build) -> list[Fault]:
+        """Those in the bucket that it won. Its own store retires it then, but another source may hold a copy."""
+        tuned, place = winner.problem, self._place_of(winner.problem)
+        faults = (fault for each in (tuned.build, build) if place for fault in self._faults.get((place, each), ()))
+        return [f for f in faults if f.problem.device == tuned.device or device.is_same_model(f.problem.device)]
 
     def _place_of(self, problem: Problem) -> _Place | None:
         try:

@@ -1,12 +1,13 @@
 """A snapshot whose winners are decoded only as lookups reach them. Decoding thousands would stall a launch."""
 
+import json
 from collections.abc import Mapping, Sequence
 
 from tiletune.core import snapshot, wire
 from tiletune.core.records import Winner
 from tiletune.core.values import Scalar
 
-_WINNERS, _FAULTS = b',"winners":[', b'],"faults":['
+_WINNERS, _FAULTS, _RUNS = b',"winners":[', b'],"faults":[', b'],"runs":['
 _DEVICE, _CONFIG = b',"device":{', b',"config":{'
 _TUNED_AT = b',"tuned_at":"'
 _SHIPPED = b',"shipped":true'
@@ -17,10 +18,9 @@ class Sheet:
 
     def __init__(self, content: bytes) -> None:
         self._lines: Sequence[bytes] = ()
-        if snapshot.is_intact(content):
-            head, _, rest = content.partition(_WINNERS)
-            winners, _, tail = rest.partition(_FAULTS)
-            self._lines, content = winners[1:].split(b",\n") if winners else (), head + _WINNERS + _FAULTS + tail
+        self.is_intact = snapshot.is_intact(content)
+        if self.is_intact and (parts := _split(content)):
+            self._lines, content = parts
         self.head = snapshot.decode(content)
         """Everything but the winners that are left for later."""
         self._by_kernel: dict[str, list[bytes]] = {}
@@ -62,3 +62,18 @@ class Sheet:
 
     def _decode(self, line: bytes) -> Winner:
         return self._decoded.get(line) or self._decoded.setdefault(line, snapshot.decode_winner(line))
+
+
+def _split(content: bytes) -> tuple[list[bytes], bytes] | None:
+    """The winners' lines, and the rest without any trials. None if a later release laid them out otherwise."""
+    head, _, rest = content.partition(_WINNERS)
+    winners, found, tail = rest.partition(_FAULTS)
+    lines = winners[1:].split(b",\n") if winners else []
+    if not found or winners.count(b'\n{"kernel":') != len(lines):
+        return None
+    try:
+        json.loads(lines[-1] if lines else "0")
+    except (ValueError, RecursionError):
+        return None
+    faults, has_trials, _ = tail.partition(_RUNS)
+    return lines, head + _WINNERS + _FAULTS + faults + (b"]}" if has_trials else b"")

@@ -1,10 +1,10 @@
 """The plain-data half of a kernel's declaration: all that the service knows of a kernel."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tiletune.core.axes import Axis
+from tiletune.core.caching import cached
 from tiletune.core.errors import BadInput
 from tiletune.core.values import Shape
 
@@ -24,7 +24,7 @@ class KernelSpec:
             if name in LOOKUP_PARAMETERS or names.count(name) > 1:
                 raise BadInput(f"kernel {self.name!r} cannot have an axis {name!r}: the name is taken; rename it")
 
-    @functools.cached_property
+    @cached
     def _names(self) -> frozenset[str]:
         return frozenset(axis.name for axis in self.axes)
 

@@ -89,7 +89,7 @@ class View:
         return self.best(problem.kernel, problem.shape, problem.device, problem.build.triton, problem.build.source)
 
     def snapshot(self, device: Device) -> Snapshot:
-        """Every winner that a lookup on this device could get."""
+        """Every winner that a lookup on this device could get, and the faults of the same devices."""
         own = {each.name for each in self.devices if each.key == device.key}
         similar = {each.arch for each in self.devices if device.is_similar(each)}
         winners, faults = [], []
@@ -99,6 +99,6 @@ class View:
                 for record in records:
                     if isinstance(record, Winner):
                         winners.append(record)
-                    elif tuned_on.name in own:
+                    else:
                         faults.append(record)
         return Snapshot(self.specs, winners, device, faults, self._store_id)

@@ -1,6 +1,6 @@
 """Tunes every built-in suite on this GPU, and rewrites the results and kernel specs that ship in the package.
 
-The shipped results of other devices are kept.
+A kernel keeps its shipped results for the devices on which it was not tuned again.
 """
 
 import argparse
@@ -17,9 +17,11 @@ from tiletune.client.registry import load_kernels
 from tiletune.core import archive, snapshot
 from tiletune.core.archive import Archive
 from tiletune.core.device import INTERPRETER
+from tiletune.core.errors import BadInput
 from tiletune.core.records import SHIPPED_HOST, Problem
 from tiletune.core.spec import KernelSpec
 from tiletune.store import Store, exports
+from tiletune.store.database import require_existing
 
 LARGEST_BYTES = 2_000_000
 
@@ -41,6 +43,8 @@ def main() -> None:
                 subprocess.run(
                     [sys.executable, "-P", "-m", "tiletune.cli", "tune", f"--suite={suite}", f"--db={db}"], check=True
                 )
+        if arguments.db:
+            require_existing(db)
         store = Store(db)
         with contextlib.closing(store.database), store.database.reading() as session:
             measured = exports.archive(session, exports.Selection(), with_trials=True)
@@ -52,13 +56,13 @@ def combine(old: Archive, new: Archive, specs: list[KernelSpec]) -> Archive:
     if new.withdrawn or any(winner.pinned or winner.disturbed for winner in new.snapshot.winners):
         sys.exit("The database has pins, withdrawn runs or disturbed winners. Tune again on an idle GPU.")
     names, dossiers = {spec.name for spec in specs}, list(new.dossiers)
-    retuned = {dossier.problem.device for dossier in dossiers}
+    retuned = {(dossier.problem.kernel, dossier.problem.device) for dossier in dossiers}
 
     def is_kept(problem: Problem, source: Archive) -> bool:
         return (
             problem.kernel in names
             and problem.device != INTERPRETER
-            and (source is new or problem.device not in retuned)
+            and (source is new or (problem.kernel, problem.device) not in retuned)
         )
 
     new = dataclasses.replace(new, dossiers=dossiers)
@@ -89,4 +93,7 @@ def write(content: Archive, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except BadInput as error:
+        sys.exit(f"error: {error}")

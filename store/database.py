@@ -20,7 +20,7 @@ from tiletune.store.schema import bring_up_to_date
 class Database:
     def __init__(self, location: str | None = None) -> None:
         """`location` is a URL or a file's path; the default is `TILETUNE_DB`, else the user's data folder."""
-        url = _parse(location or os.environ.get("TILETUNE_DB") or str(data_folder() / "tiletune.db"))
+        url = _parse(location)
         self.url = _without_secrets(url)
         self.path = Path(url.database or "") if url.get_backend_name() == "sqlite" else None
         self.name = str(self.path or self.url)
@@ -74,6 +74,13 @@ class Database:
         return BadInput(f"cannot use the database {self.name}: {cause}; name a writable one with --db or TILETUNE_DB")
 
 
+def require_existing(location: str | None) -> None:
+    """Opening a SQLite file that is not there makes an empty one."""
+    url = _parse(location)
+    if url.get_backend_name() == "sqlite" and not os.access(url.database or "", os.F_OK):
+        raise BadInput(f"there is no database at {url.database}; name one with --db or TILETUNE_DB")
+
+
 def clock(session: Session) -> datetime:
     """The database server's time, read once per transaction, so that all processes agree on it."""
     if "now" not in session.info:
@@ -87,7 +94,8 @@ def _cause(error: Exception) -> str:
     return " ".join(str(getattr(error, "orig", error)).split())
 
 
-def _parse(location: str) -> URL:
+def _parse(location: str | None) -> URL:
+    location = location or os.environ.get("TILETUNE_DB") or str(data_folder() / "tiletune.db")
     forms = "a file's path, sqlite:///FILE or postgresql://USER@HOST/NAME"
     try:
         url = make_url(location) if "://" in location else URL.create("sqlite", database=location)

@@ -1,4 +1,4 @@
-"""Merges an archive into the store. It adds what is new, and never lifts a fault."""
+"""Merges an archive into the store. It adds what is new, and the withdrawals."""
 
 import dataclasses
 import itertools
@@ -13,10 +13,10 @@ from sqlalchemy.orm import Session
 from tiletune.core import wire
 from tiletune.core.archive import Archive, Dossier, Draw
 from tiletune.core.errors import BadInput
-from tiletune.core.records import SHIPPED_HOST, Fault, Problem, Run, Winner
+from tiletune.core.records import SHIPPED_HOST, Fault, Problem, Run, Status, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import canonical
-from tiletune.store import faults, rows, specs, winners
+from tiletune.store import faults, leases, rows, specs, winners, withdrawals
 from tiletune.store.database import Database
 from tiletune.store.models import FaultRow, FinalsRow, ProblemRow, RunRow, TrialRow
 from tiletune.store.trials import insert_counted
@@ -39,6 +39,8 @@ class Imported:
     faults: int
     winners_skipped: int
     """The store had them already, or a newer winner, a pin or a fault that outranks them."""
+    runs_withdrawn: int
+    """The store had them, and the file withdraws them."""
 
 
 def merge(database: Database, archive: Archive) -> Imported:
@@ -47,16 +49,26 @@ def merge(database: Database, archive: Archive) -> Imported:
     with database.writing() as session:
         for spec in content.kernels:
             specs.widen(session, spec)
-        merger = _Merger({spec.name: specs.registered(session, spec.name) for spec in content.kernels}, dossiers)
+        known = {spec.name: specs.registered(session, spec.name) for spec in content.kernels}
+        merger = _Merger(known, dossiers, rows.digest(*map(_uid, content.winners)))
         for problem in (*(each.problem for each in content.records), *(each.problem for each in dossiers)):
             merger.check(problem)
-        for run in archive.runs:
-            if session.get(RunRow, run.id) is None:
-                rows.run_row(session, run).withdrawn = run.id in archive.withdrawn
+        withdrawn = sum(_add_run(session, run, run.id in archive.withdrawn) for run in archive.runs)
     new_faults = _in_turns(database, merger.add_fault, content.faults)
     trials = _in_turns(database, merger.add_dossier, dossiers)
     seated = _in_turns(database, merger.add_winner, sorted(content.winners, key=lambda winner: winner.tuned_at))
-    return Imported(seated, trials, new_faults, len(content.winners) - seated)
+    return Imported(seated, trials, new_faults, len(content.winners) - seated, withdrawn)
+
+
+def _add_run(session: Session, run: Run, is_withdrawn: bool) -> bool:
+    """Returns whether it withdrew a known run. It restores none."""
+    if (row := session.get(RunRow, run.id)) is None:
+        rows.run_row(session, run).withdrawn = is_withdrawn
+    elif is_withdrawn and not row.withdrawn:
+        withdrawals.set_withdrawn(session, run.id, True)
+        leases.revoke_withdrawn(session)
+        return True
+    return False
 
 
 def _in_turns(database: Database, add: Callable[[Session, Item], int], items: Iterable[Item]) -> int:
@@ -71,14 +83,14 @@ def _in_turns(database: Database, add: Callable[[Session, Item], int], items: It
 
 
 class _Merger:
-    def __init__(self, known: Mapping[str, KernelSpec], dossiers: Iterable[Dossier]) -> None:
+    def __init__(self, known: Mapping[str, KernelSpec], dossiers: Iterable[Dossier], file_id: str) -> None:
+        self._file_id = file_id
         self._specs, self._dossiers = known, {wire.dumps(dossier.problem): dossier for dossier in dossiers}
 
     def check(self, problem: Problem) -> None:
         if problem.kernel not in self._specs:
             raise BadInput(f"it has results of {problem.kernel!r}, but does not list that kernel")
         spec = self._specs[problem.kernel]
-        rows.slot_of(spec, problem)
         try:
             parsed = spec.shape(problem.shape)
         except BadInput:  # It is from before a change to the kernel's axes: kept, but not served.
@@ -87,13 +99,16 @@ class _Merger:
             raise BadInput(f"the shape {canonical(problem.shape)} must be spelled {canonical(parsed)}")
 
     def add_fault(self, session: Session, fault: Fault) -> int:
-        """If the store holds the failed trial, it also knows whether a later one has lifted the fault."""
+        """If the store holds the file's failed trials, it also knows whether a later one has lifted the fault."""
         problem, config, check = self._problem(session, fault.problem), canonical(fault.config), fault.check
-        row = session.get(FaultRow, (problem.id, config))
-        failed = select(TrialRow.id).filter_by(problem_id=problem.id, config=config, status=fault.status)
-        if row is not None and (not row.excused or row.check_hash == check):
-            return 0
-        if session.scalar(failed.filter_by(check_hash=check).limit(1)) is not None:
+        if (row := session.get(FaultRow, (problem.id, config))) is not None:
+            is_graver = (row.status, fault.status) == (Status.CRASH, Status.WRONG)
+            if row.check_hash == check if row.excused else not is_graver:
+                return 0
+        trials = (entry.trial for entry in self._dossier(fault.problem).entries)
+        failed = {trial.id for trial in trials if (trial.config, trial.status) == (fault.config, fault.status)}
+        stored = select(TrialRow.uid).filter_by(problem_id=problem.id, config=config, status=fault.status)
+        if failed and failed <= set(session.scalars(stored)):
             return 0
         faults.record(session, problem.id, config, row, (fault.status.value, check), anew=True)
         rows.raise_revision(session, problem.slot)
@@ -115,14 +130,13 @@ class _Merger:
         return added
 
     def add_winner(self, session: Session, winner: Winner) -> int:
-        problem = self._problem(session, winner.problem)
-        dossier = self._dossiers.get(wire.dumps(winner.problem), Dossier(winner.problem))
+        problem, dossier = self._problem(session, winner.problem), self._dossier(winner.problem)
         draw = next((each for each in dossier.finals if each.id == dossier.crowned_by), None)
         twin = winners.twin_of(session, problem, winner)
         if winner.pinned or draw is None:
             if twin is not None or not winners.outranks(session, problem, winner):
                 return 0
-            run = rows.run_row(session, _stand_in(winner))
+            run = self._voucher(session, winner)
             finals = None if winner.pinned else _finals(session, problem, Draw(_uid(winner), {}, None))
         else:
             run = session.get_one(RunRow, next(entry.run for entry in dossier.entries if entry.finals == draw.id))
@@ -133,14 +147,21 @@ class _Merger:
                 return 0
         return 0 if run.withdrawn else winners.adopt(session, problem, winner, run.id, finals.id if finals else None)
 
+    def _voucher(self, session: Session, winner: Winner) -> RunRow:
+        """The run that last checked a config. Failing that, a stand-in whose host lets an operator withdraw it."""
+        wanted, entries = (winner.config, Status.OK), self._dossier(winner.problem).entries
+        runs = [session.get_one(RunRow, e.run) for e in entries if (e.trial.config, e.trial.status) == wanted]
+        if runs:
+            return max(reversed(runs), key=lambda run: not run.withdrawn)
+        host = SHIPPED_HOST if winner.shipped else "imported"
+        stand_in = Run(_NO_CARD, "unknown", "unknown", "unknown", rows.digest(host, self._file_id), host)
+        return rows.run_row(session, stand_in)
+
+    def _dossier(self, problem: Problem) -> Dossier:
+        return self._dossiers.get(wire.dumps(problem), Dossier(problem))
+
     def _problem(self, session: Session, problem: Problem) -> ProblemRow:
-        return rows.problem_row(session, self._specs[problem.kernel], problem)
-
-
-def _stand_in(winner: Winner) -> Run:
-    """The run of winners that came without their trials. Its host lets an operator withdraw them."""
-    host = SHIPPED_HOST if winner.shipped else "imported"
-    return Run(_NO_CARD, "unknown", "unknown", "unknown", rows.digest(host), host)
+        return rows.problem_row(session, self._specs[problem.kernel], problem, may_be_outdated=True)
 
 
 def _uid(winner: Winner) -> str:

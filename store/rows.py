@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from tiletune.core import wire
 from tiletune.core.device import Device
+from tiletune.core.errors import BadInput
 from tiletune.core.records import SHIPPED_HOST, Build, Fault, Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config, canonical
@@ -63,7 +64,8 @@ def device_id(session: Session, device: Device) -> int:
     return row.id
 
 
-def problem_row(session: Session, spec: KernelSpec, problem: Problem) -> ProblemRow:
+def problem_row(session: Session, spec: KernelSpec, problem: Problem, may_be_outdated: bool = False) -> ProblemRow:
+    """An imported problem `may_be_outdated`: it can have a value that its axis no longer takes."""
     identity = {
         "kernel": problem.kernel,
         "device_id": device_id(session, problem.device),
@@ -72,15 +74,20 @@ def problem_row(session: Session, spec: KernelSpec, problem: Problem) -> Problem
         "shape": canonical(problem.shape),
     }
     if (row := session.scalar(_PROBLEM, identity)) is None:
-        session.add(row := ProblemRow(**identity, slot=slot_of(spec, problem)))
+        session.add(row := ProblemRow(**identity, slot=slot_of(spec, problem, may_be_outdated)))
         session.flush()
     return row
 
 
-def slot_of(spec: KernelSpec, problem: Problem) -> str:
+def slot_of(spec: KernelSpec, problem: Problem, may_be_outdated: bool = False) -> str:
     """From the axes that the shape has, so that it stays the same when the kernel gains one."""
-    bucketed = (axis for axis in spec.axes if axis.bucketed and axis.name in problem.shape)
-    bucket = problem.shape | {axis.name: axis.bucket(axis.parse(problem.shape[axis.name])) for axis in bucketed}
+    bucket = dict(problem.shape)
+    for axis in (axis for axis in spec.axes if axis.bucketed and axis.name in bucket):
+        try:
+            bucket[axis.name] = axis.bucket(axis.parse(bucket[axis.name]))
+        except BadInput:
+            if not may_be_outdated:
+                raise
     device = (problem.device.key, *dataclasses.astuple(problem.device)[1:])
     return digest(problem.kernel, device, dataclasses.astuple(problem.build), bucket)
 

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import zlib
 
 import torch
 
@@ -29,6 +30,12 @@ def cache(*winners, origin="a database"):
     content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], winners))
     disk_cache.write(winners[0].problem.device, origin, content)
     return content
+
+
+def resealed(content):
+    """With the checksum that a writer of these bytes would give them."""
+    body = content.rpartition(b',\n"checksum"')[0]
+    return body + b',\n"checksum":"%08x"}\n' % zlib.crc32(body)
 
 
 def launched_block(device, rows=8, **options):

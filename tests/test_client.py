@@ -13,7 +13,7 @@ import pytest
 from triton.runtime.errors import OutOfResources
 
 from tests.processes import service
-from tests.programs import SMALL, cache, config, fake_service, here, launched_block
+from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import H200, SPECS, crown, problem, shape, winner
 from tiletune.client import Client, choices, disk_cache, explain, refresh, resolve, runtime
 from tiletune.client import service as http_client
@@ -90,9 +90,10 @@ NONSENSE = {
     "cut short": {"reply": OK + SOUND[:-30]},
     "cut gzip": {"reply": GZIPPED + gzip.compress(SOUND)[:-4]},
     "no end": {"reply": OK, "endless": b" " * 2**16},
+    "another digit": {"reply": OK + SOUND.replace(b'"BLOCK":9', b'"BLOCK":8')},
     "a time of NaN": {"reply": OK + SOUND.replace(b'"time_us":2.0', b'"time_us":NaN')},
     "a list for a size": {"reply": OK + SOUND.replace(b"232448", b"[]")},
-    "an impossible axis": {"reply": OK + SOUND.replace(b'"multiple_of":2', b'"multiple_of":0')},
+    "an impossible axis": {"reply": OK + resealed(SOUND.replace(b'"multiple_of":2', b'"multiple_of":0'))},
 }
 
 
@@ -142,10 +143,11 @@ def test_a_user_with_no_home_gets_the_shipped_results(monkeypatch):
     assert Client().best(tuned.kernel, device=tuned.device.name, **tuned.shape).config == shipped.config
 
 
-def test_a_damaged_cache_file_is_ignored_with_a_warning():
+@pytest.mark.parametrize("damage", [(b"}\n", b""), (b'"BLOCK":2', b'"BLOCK":3')], ids=["cut short", "another digit"])
+def test_a_damaged_cache_file_is_ignored_with_a_warning(damage):
     cache(winner({"BLOCK": 2}, width=2))
     (path,) = cache_folder().rglob("*.json")
-    path.write_bytes(path.read_bytes()[:-20])
+    path.write_bytes(path.read_bytes().replace(*damage))
     with pytest.warns(UserWarning, match="damaged cache"):
         assert Client().best("swiglu", device=H200.name, **shape(width=2)).match == "default"
 
@@ -158,6 +160,31 @@ def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(device, tmp_p
     pinned.write_bytes(cache(winner(config(256), **here())))
     cache(winner(config(512), **here()))
     assert launched_block(device) == 256
+
+    document = json.loads(pinned.read_bytes())
+    pinned.write_text(json.dumps(document, indent=2))
+    refresh()
+    assert launched_block(device) == 256
+    document["winners"][0]["config"] = config(2048)
+    pinned.write_text(json.dumps(document))
+    refresh()
+    with pytest.raises(BadInput, match="checksum does not match"):
+        launched_block(device)
+    pinned.write_text(json.dumps(document | {"checksum": None}))
+    assert launched_block(device) == 2048
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        (b'],"faults":[', b'],"pins":[],"faults":['),
+        (b'],"faults":[', b'],"pins":[\n{"kernel":"swiglu"}],"faults":['),
+        (b'\n{"kernel":', b'\n{"id":7,"kernel":'),
+    ],
+)
+def test_a_later_release_may_add_fields_anywhere(change):
+    disk_cache.write(H200, "a newer service", resealed(SOUND.replace(*change)))
+    assert Client().best("swiglu", device=H200.name, **shape()).config == {"BLOCK": 9}
 
 
 def test_a_newer_snapshots_fields_are_ignored_and_its_format_is_refused_by_name():

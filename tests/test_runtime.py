@@ -17,9 +17,10 @@ from hypothesis import strategies as st
 from triton.runtime.errors import OutOfResources
 
 from tests.processes import eventually, service, tiletune, tiletune_json
-from tests.programs import SMALL, cache, config, here, launched_block
+from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import BUILD, H100, H200, RUN, SPECS, crown, problem, shape, winner
-from tiletune.client import Client, choices, disk_cache, explain, precompile, refresh, resolve, runtime, sources
+from tiletune.cli import machine
+from tiletune.client import Client, choices, disk_cache, explain, misses, precompile, refresh, resolve, runtime, sources
 from tiletune.client.library import Library
 from tiletune.client.shelf import Shelf
 from tiletune.core import snapshot
@@ -76,6 +77,34 @@ def test_with_no_service_a_similar_gpu_of_the_machine_borrows_from_the_cache(mon
     disk_cache.write(H200, "a database", snapshot.encode(content))
     block_on = on_gpus(monkeypatch, NVL, Device("NVIDIA A100", "sm_80", 108, 166_912, 2**25))
     assert [block_on(0), block_on(1)] == [256, 1024]
+
+
+def test_an_older_cache_file_of_the_same_database_is_not_believed(store, monkeypatch):
+    crown(store, config(256), **SMALL)
+    machine.share_winners(store, NVL)
+    os.utime(next(cache_folder().rglob("*.json")), (0, 0))
+    store.set_withdrawn(RUN.id, True)
+    machine.share_winners(store, H200)
+    assert on_gpus(monkeypatch, NVL)(0) == 1024
+
+
+@pytest.mark.parametrize("found_with", [BUILD, Build("3.9.0", "bbbb")], ids=["its own build", "the asking build"])
+def test_a_copy_of_a_winner_that_was_found_wrong_is_lent_to_nobody(store, found_with):
+    def answers():
+        asked = [(H200, 256), (H200, 128), (H100, 128)]
+        build = {"triton": "3.9.0", "source": "bbbb"}
+        return [Client().best("swiglu", device=d.name, **build, **shape(rows=rows)).match for d, rows in asked]
+
+    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 2})], H200, store="another"))
+    disk_cache.write(H200, "another database", content)
+    disk_cache.write(H100, "another database", resealed(content.replace(b'"another"', b'"a third"')))
+    for each in (H200, H100):
+        store.register(each, [SPECS["swiglu"]])
+        machine.share_winners(store, each)
+    assert answers() == ["nearest_shape", "other_build", "similar_device"]
+    store.add_trials(problem(build=found_with), RUN, [Trial({"BLOCK": 2}, Status.WRONG, reason="differs")])
+    machine.update_cache(store)
+    assert answers() == ["default"] * 3
 
 
 def test_sources_rank_by_tier_then_service_cache_and_package(store, http, monkeypatch):
@@ -138,6 +167,8 @@ def test_precompile_finds_a_refusal_and_leaves_the_random_numbers_alone(device, 
     assert sorted(tried) == [(256, 5), (512, 1), (1024, 5), (1024, 6), (1024, 8)]
     assert torch.equal(states, torch.get_rng_state())
     assert explain("swiglu", **SMALL).skipped[0].reason == f"Triton refused it: {error}"
+    with pytest.warns(UserWarning, match="precompiles nothing"):
+        assert precompile("routing", experts=8) == 0
     with pytest.raises(BadInput, match="topk=9"):
         precompile("routing", tokens=4, experts=8, topk=9, dtype="float32")
 
@@ -183,6 +214,7 @@ def test_threads_share_one_request_and_never_each_others_config(store, http, mon
 def test_a_resolved_config_is_the_callers_to_change():
     resolve("swiglu", **SMALL).config.clear()
     assert resolve("swiglu", **SMALL).config == SWIGLU.default(SMALL)
+    assert resolve("swiglu", **SMALL | {"rows": torch.tensor(8).numpy()}).config == SWIGLU.default(SMALL)
     with pytest.raises(BadInput, match="axis 'rows'"):
         resolve("swiglu", **SMALL | {"rows": [8]})
 
@@ -250,6 +282,38 @@ if not child:
     os._exit(0)
 assert os.waitpid(child, 0)[1] == 0
 """)
+
+
+def test_a_child_forked_while_a_kernel_is_hashed_does_not_hang():
+    python("""
+import os, signal, threading
+from tests.programs import SMALL
+from tiletune.client import declaration, resolve
+real, hashing, forked = declaration.code_hash, threading.Event(), threading.Event()
+def held_up(function):
+    hashing.set()
+    forked.wait()
+    return real(function)
+declaration.code_hash = held_up
+threading.Thread(target=lambda: resolve("swiglu", **SMALL)).start()
+hashing.wait()
+child = os.fork()
+forked.set()
+if not child:
+    signal.alarm(60)
+    resolve("swiglu", **SMALL)
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+""")
+
+
+def test_a_service_that_failed_the_load_is_not_waited_for_again_at_exit(monkeypatch):
+    joined = []
+    with fake_service(b"garbage") as url, pytest.warns(UserWarning, match="cached and default"):
+        Client(url).best("swiglu", device=H200.name, **shape())
+        monkeypatch.setattr(threading.Thread, "join", lambda *args: joined.append(args))
+        misses._reporter(url).flush()
+    assert joined == []
 
 
 def test_eight_ranks_share_a_cache_folder(store, http):

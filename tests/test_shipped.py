@@ -89,6 +89,15 @@ def test_the_script_adds_a_device_keeps_the_others_and_names_no_machine(store, t
     assert (len(written.winners), RUN.card.encode() in text) == (len(WINNERS) + 1, False)
 
 
+def test_the_script_replaces_only_the_kernels_that_were_tuned_again(store, tmp_path):
+    crown(store, {"BLOCK": 2}, device=(device := WINNERS[0].problem.device))
+    command = [sys.executable, SCRIPT, "--no-tuning", "--db", store.database.url, "--output", tmp_path]
+    subprocess.run(command, check=True)
+    written = snapshot.decode((tmp_path / snapshot.SHIPPED_PATH.name).read_bytes()).winners
+    kept = [each for each in WINNERS if (each.problem.kernel, each.problem.device) != ("swiglu", device)]
+    assert ([each for each in written if each.config != {"BLOCK": 2}], len(written)) == (kept, len(kept) + 1)
+
+
 @pytest.mark.parametrize(
     ("name", "axes"), [(ceilings.COPY, {"size": 3001}), (ceilings.MATMUL, {"size": 96, "dtype": "bf16"})]
 )

@@ -6,6 +6,7 @@ import dataclasses
 import gzip
 import io
 import json
+import re
 
 import pytest
 
@@ -29,7 +30,11 @@ def exported(store, form=Form.TRIALS, **selection):
 
 
 def merged(store, content):
-    return dataclasses.astuple(store.merge(archive.decode(content)))
+    return dataclasses.astuple(store.merge(archive.decode(content)))[:4]
+
+
+def unsealed(content):
+    return re.sub(rb'"checksum":"\w+"', b'"checksum":null', content)
 
 
 def wrong(config):
@@ -114,6 +119,50 @@ def test_imported_winners_can_be_withdrawn_and_stay_so(either_database, store, s
     store.set_withdrawn("imported", True)
     merged(store, content)
     assert served(store) == []
+    crown(source, {"BLOCK": 9}, width=200)
+    merged(store, exported(source, Form.WINNERS))
+    assert served(store) == [{"BLOCK": 9}]
+
+
+@pytest.mark.parametrize("form", [Form.WINNERS, Form.TRIALS])
+def test_a_config_that_is_wrong_again_after_its_fault_was_lifted_is_barred_again(either_database, store, source, form):
+    source.add_trials(problem(), RUN, [dataclasses.replace(retried({"BLOCK": 6}), check="check")])
+    crown(source, {"BLOCK": 6})
+    merged(store, exported(source))
+    assert {"BLOCK": 6} in served(store)
+    source.add_trials(problem(), RUN, [wrong({"BLOCK": 6})])
+    merged(store, exported(source, form))
+    assert {"BLOCK": 6} not in served(store)
+
+
+@pytest.mark.parametrize("own", [Status.WRONG, Status.CRASH])
+def test_neither_a_withdrawn_failure_nor_a_crash_hides_an_imported_wrong_result(either_database, store, source, own):
+    store.register(H200, [SPECS["swiglu"]])
+    local = Run("GPU-3", "580", "2.11", "13.0")
+    store.add_trials(problem(), local, [Trial({"BLOCK": 6}, own, reason="failed", check="check")])
+    store.set_withdrawn(local.id, own is Status.WRONG)
+    merged(store, exported(source))
+    lucky = finals({"BLOCK": 6})
+    checked = tuple(dataclasses.replace(each, check="check") for each in lucky.trials)
+    store.add_finals(problem(), RUN, dataclasses.replace(lucky, trials=checked))
+    assert {"BLOCK": 6} not in served(store)
+
+
+def test_a_withdrawal_follows_the_results_and_takes_their_pins(either_database, store, source):
+    merged(store, earlier := exported(source))
+    source.set_withdrawn(RUN.id, True)
+    assert (store.merge(archive.decode(exported(source))).runs_withdrawn, served(store)) == (1, [])
+    merged(store, earlier)
+    assert served(store) == []
+
+
+def test_results_from_before_an_axis_was_narrowed_are_kept_but_not_served(either_database, store, source):
+    rows, *others = SPECS["swiglu"].axes
+    narrowed = dataclasses.replace(SPECS["swiglu"], axes=(dataclasses.replace(rows, maximum=64), *others))
+    for each in (source, store):
+        each.register(H200, [narrowed])
+    merged(store, content := exported(source))
+    assert (exported(store), store.view().answer_for(problem(rows=64)).match) == (content, "default")
 
 
 DAMAGE = [
@@ -125,7 +174,7 @@ DAMAGE = [
     (b'"samples_us":[4.0,6.0]', b'"samples_us":[]', "must have samples"),
     (b'"samples_us":[3.0,3.0,3.0]', b'"samples_us":[3.0]', "one sample per round"),
     (b'"status":"wrong","check"', b'"status":"ok","check"', "a fault must be"),
-    (b'"rows":128', b'"rows":-1', "axis 'rows'"),
+    (b'"rows":128', b'"rows":"128"', "must be spelled"),
     (b'"dtype":"bfloat16"', b'"dtype":"bf16"', "must be spelled"),
     (b'"run":"', b'"run":"x', "names a run"),
     (b'{"kernel":"swiglu"', b'{"kernel":"gelu"', "does not list that kernel"),
@@ -137,6 +186,9 @@ DAMAGE = [
 
 def test_a_damaged_file_changes_nothing(either_database, store, source):
     content, before = exported(source), store.revision()
+    with pytest.raises(BadInput, match="checksum does not match"):
+        merged(store, content.replace(b'"BLOCK":2', b'"BLOCK":9', 1))
+    content = unsealed(content)
     for sound, damaged, message in DAMAGE:
         with pytest.raises(BadInput, match=message):
             merged(store, damaged.join(content.rsplit(sound, 1)))
@@ -160,14 +212,22 @@ def test_text_that_a_spreadsheet_would_run_is_marked_as_text(text):
 
 def test_the_commands_carry_results_to_another_database_and_its_programs(source, store, tmp_path, monkeypatch):
     db, packed, fetched = source.database.url, tmp_path / "all.json.gz", tmp_path / "fetched.json.gz"
+    packed.touch(0o600)
     tiletune_json("export", packed, "--trials", "--db", db)
+    assert packed.stat().st_mode & 0o777 == 0o600
     with service("serve", "--db", db) as http:
         tiletune_json("export", fetched, "--trials", "--url", http.url)
         tiletune_json("export", tmp_path / "trials.CSV", "--url", http.url)
     assert (packed.read_bytes(), gzip.decompress(packed.read_bytes())) == (fetched.read_bytes(), exported(source))
     assert (tmp_path / "trials.CSV").read_bytes() == exported(source, Form.CSV)
 
-    assert tiletune_json("import", packed) == {"winners": 3, "trials": 10, "faults": 1, "winners_skipped": 0}
+    assert tiletune_json("import", packed) == {
+        "winners": 3,
+        "trials": 10,
+        "faults": 1,
+        "winners_skipped": 0,
+        "runs_withdrawn": 0,
+    }
     assert Client().best("swiglu", device=H100.name, **shape()).config == {"BLOCK": 3}
     store.add_finals(problem(device=H100), RUN, finals({"BLOCK": 9}))
     monkeypatch.setenv("TILETUNE_SNAPSHOT", str(packed))
@@ -177,6 +237,8 @@ def test_the_commands_carry_results_to_another_database_and_its_programs(source,
         (["import", tmp_path / "trials.CSV"], "nothing was imported"),
         (["export", packed, "--kernel", "gelu"], "unknown kernel"),
         (["export", source.database.path], "is a database"),
+        (["export", f"{source.database.path}-wal"], "is a database"),
+        (["export", packed, "--db", tmp_path / "mistyped.db"], "no database at"),
     ]:
         done = tiletune(*words)
         assert (done.returncode, message in done.stderr, done.stderr.count("\n")) == (2, True, 1)
@@ -184,7 +246,11 @@ def test_the_commands_carry_results_to_another_database_and_its_programs(source,
 
 
 def test_a_file_that_an_editor_or_a_later_release_rewrote_is_read(store, source):
-    document = json.loads(content := exported(source))
+    def shortest(text):
+        return int(float(text)) if float(text).is_integer() else float(text)
+
+    source.add_trials(problem(), RUN, [dataclasses.replace(timed(DEFAULT, 1.0), bytes=1e6)])
+    document = json.loads(content := exported(source), parse_float=shortest)
     for part in (document, document["runs"][0], document["problems"][0], document["problems"][0]["trials"][0]):
         part["novelty"] = 1
     merged(store, json.dumps(document, indent=2, sort_keys=True).replace("\n", "\r\n").encode("utf-8-sig"))
