@@ -92,7 +92,7 @@ def shipped() -> Source:
 
 
 def _decode_intact(content: bytes) -> Sheet:
-    if not (sheet := _decode(content)).is_intact:
+    if not (sheet := _decode(content)).is_intact and b'"checksum":"' in content:
         raise BadInput("its checksum does not match")
     return sheet
 

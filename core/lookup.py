@@ -11,7 +11,7 @@ from tiletune.core.errors import BadInput, unknown_kernel
 from tiletune.core.neighbours import Tree, nearest_first
 from tiletune.core.records import Build, Fault, Problem, Winner
 from tiletune.core.spec import KernelSpec
-from tiletune.core.values import Config, Shape, describe
+from tiletune.core.values import Config, Scalar, Shape, describe
 
 FARTHEST_RATIO = 4
 _MOST_REMEMBERED = 4096
@@ -53,6 +53,7 @@ class Catalog:
         self.specs = {spec.name: spec for spec in specs}
         self._trees: dict[Device, dict[tuple[Any, ...], Tree[Winner]]] = {}
         self._faults: dict[tuple[_Place, Build], list[Fault]] = {}
+        self._ever_faulty: set[frozenset[tuple[str, Scalar]]] = set()
         self._builds: dict[tuple[str, str], dict[Build, dict[int, Winner]]] = defaultdict(dict)
         self._ranked_builds: dict[tuple[str, str], list[Build]] = {}
         self._relatives: dict[Device, tuple[list[Device], list[Device]]] = {}
@@ -89,7 +90,7 @@ class Catalog:
                     winners.sort(key=lambda winner: _preference(winner, device, build))
                 for winner in winners:
                     objection = _fault_of(winner, barred) if barred else None
-                    if self._faults and (gap or devices is similar or winner.problem.build != build):
+                    if self._ever_faulty and frozenset(winner.config.items()) in self._ever_faulty:
                         objection = objection or _fault_of(winner, self._faults_at_home(winner, device, build))
                     if devices is same:
                         same_bucket = Match.EXACT if winner.problem.build == build else Match.OTHER_BUILD
@@ -130,6 +131,7 @@ class Catalog:
             return
         if isinstance(record, Fault):
             self._faults.setdefault((place, problem.build), []).append(record)
+            self._ever_faulty.add(frozenset(record.config.items()))
             return
         if (families := self._trees.get(problem.device)) is None:
             families = self._trees[problem.device] = defaultdict(Tree)

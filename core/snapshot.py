@@ -184,8 +184,8 @@ def _winner_from_json(data: dict[str, Any]) -> Winner:
 
 
 def _duration(value: float) -> float:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{value} is no duration")
+    if not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise ValueError(f"{value!r:.40} is no duration")
     return float(value)
 
 

@@ -152,6 +152,13 @@ def test_a_damaged_cache_file_is_ignored_with_a_warning(damage):
         assert Client().best("swiglu", device=H200.name, **shape(width=2)).match == "default"
 
 
+def test_a_cache_file_needs_no_checksum():
+    document = json.loads(SOUND)
+    del document["checksum"]
+    disk_cache.write(H200, "an older service", json.dumps(document).encode())
+    assert Client().best("swiglu", device=H200.name, **shape()).config == {"BLOCK": 9}
+
+
 def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(device, tmp_path, monkeypatch):
     pinned = tmp_path / "pinned.json"
     monkeypatch.setenv("TILETUNE_SNAPSHOT", str(pinned))

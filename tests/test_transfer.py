@@ -169,6 +169,7 @@ DAMAGE = [
     (b'"format":1', b'"format":2', "format 2 is unknown"),
     (b'"checksum"', b'"checksum', "not a tiletune snapshot"),
     (b'"time_us":2.0', b'"time_us":-2.0', "no duration"),
+    (b'"time_us":2.0', b'"time_us":null', "None is no duration"),
     (b'"time_us":2.0', b'"time":2.0', "'time_us' is missing"),
     (b'"samples_us":[4.0,6.0]', b'"samples_us":[4.0,NaN]', "not between"),
     (b'"samples_us":[4.0,6.0]', b'"samples_us":[]', "must have samples"),
