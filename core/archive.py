@@ -74,7 +74,9 @@ def pieces(archive: Archive) -> Iterator[bytes]:
 
 def decode(content: bytes) -> Archive:
     """Checks every record, so that a damaged file is refused before any of it is stored."""
-    document = snapshot.parse(content)
+    is_intact = snapshot.is_intact(content)
+    # A store writes shapes and configs with sorted keys.
+    document = snapshot.parse(content, sort_keys=not is_intact)
     winners = snapshot.from_json(document)
     with snapshot.refusing_nonsense():
         listed = typed(document.get("runs", []), list)
@@ -85,7 +87,7 @@ def decode(content: bytes) -> Archive:
             limits.check_record(record)
     archive = Archive(winners, list(runs.values()), withdrawn, dossiers)
     # Written out again, a file that an editor or git has only reformatted gives its first bytes.
-    if (stated := document.get("checksum")) is not None and not snapshot.is_intact(content):
+    if (stated := document.get("checksum")) is not None and not is_intact:
         *_, ending = pieces(archive)
         if wire.dumps(stated) not in ending:
             raise BadInput('its checksum does not match; if it was edited on purpose, set "checksum" to null')

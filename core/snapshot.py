@@ -7,7 +7,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -85,9 +85,10 @@ def decode_winner(line: bytes) -> Winner:
         return _winner_from_json(json.loads(line))
 
 
-def parse(content: bytes) -> dict[str, Any]:
+def parse(content: bytes, sort_keys: bool = False) -> dict[str, Any]:
     with refusing_nonsense():
-        document = typed(json.loads(content), dict)
+        hook = (lambda fields: dict(sorted(fields.items()))) if sort_keys else None
+        document = typed(json.loads(content, object_hook=hook), dict)
         version = document["format"]
     if version != FORMAT:
         raise BadInput(
@@ -147,7 +148,7 @@ def moment_from_json(text: str) -> datetime:
     moment = datetime.fromisoformat(text)
     if moment.tzinfo is None or not 1970 <= moment.year < 9999:
         raise ValueError(f"the time {text} has no zone, or is out of range")
-    return moment
+    return moment.astimezone(UTC)
 
 
 def typed(value: Any, kind: Any) -> Any:

@@ -159,12 +159,13 @@ def test_a_cache_file_needs_no_checksum():
     assert Client().best("swiglu", device=H200.name, **shape()).config == {"BLOCK": 9}
 
 
-def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(device, tmp_path, monkeypatch):
+def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(store, device, tmp_path, monkeypatch):
     pinned = tmp_path / "pinned.json"
     monkeypatch.setenv("TILETUNE_SNAPSHOT", str(pinned))
     with pytest.raises(BadInput, match="TILETUNE_SNAPSHOT"):
         launched_block(device)
-    pinned.write_bytes(cache(winner(config(256), **here())))
+    crown(store, config(256), **here())
+    pinned.write_bytes(snapshot.encode(store.view().snapshot(here()["device"])))
     cache(winner(config(512), **here()))
     assert launched_block(device) == 256
 

@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import re
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -252,7 +253,10 @@ def test_a_file_that_an_editor_or_a_later_release_rewrote_is_read(store, source)
 
     source.add_trials(problem(), RUN, [dataclasses.replace(timed(DEFAULT, 1.0), bytes=1e6)])
     document = json.loads(content := exported(source), parse_float=shortest)
+    first = document["winners"][0]
+    first["tuned_at"] = datetime.fromisoformat(first["tuned_at"]).astimezone(timezone(timedelta(hours=5.5))).isoformat()
+    first["shape"] = dict(reversed(first["shape"].items()))
     for part in (document, document["runs"][0], document["problems"][0], document["problems"][0]["trials"][0]):
         part["novelty"] = 1
-    merged(store, json.dumps(document, indent=2, sort_keys=True).replace("\n", "\r\n").encode("utf-8-sig"))
+    merged(store, json.dumps(document, indent=2).replace("\n", "\r\n").encode("utf-8-sig"))
     assert exported(store) == content
