@@ -17,10 +17,12 @@ from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.records import Build, Fault, Problem, Status, Winner
 from tiletune.core.spec import KernelSpec
+from tiletune.core.values import Config
 
 FORMAT = 1
 SHIPPED_PATH = Path(__file__).with_name("shipped.json")
 _LINES_PER_PIECE = 1000
+_CONTAINERS = frozenset({list, dict})
 _ENDING = b',\n"checksum":"%08x"}\n'
 
 
@@ -165,7 +167,7 @@ def _line(record: Winner | Fault) -> bytes:
 
 
 def _fault_from_json(data: dict[str, Any]) -> Fault:
-    config, check = typed(data["config"], dict), typed(data["check"], str)
+    config, check = _config(data["config"]), typed(data["check"], str)
     return Fault(problem_from_json(data), config, Status(data["status"]), check)
 
 
@@ -173,7 +175,7 @@ def _winner_from_json(data: dict[str, Any]) -> Winner:
     default, disturbed = data["default_time_us"], data.get("disturbed")
     return Winner(
         problem_from_json(data),
-        typed(data["config"], dict),
+        _config(data["config"]),
         _duration(data["time_us"]),
         None if default is None else _duration(default),
         typed(data["shared_memory"], int),
@@ -182,6 +184,13 @@ def _winner_from_json(data: dict[str, Any]) -> Winner:
         bool(data.get("pinned")),
         bool(data.get("shipped")),
     )
+
+
+def _config(data: object) -> Config:
+    config: Config = typed(data, dict)
+    if not _CONTAINERS.isdisjoint(map(type, config.values())):
+        raise ValueError(f"the config {config!r:.80} holds more than JSON scalars")
+    return config
 
 
 def _duration(value: float) -> float:

@@ -80,7 +80,9 @@ def test_a_first_launch_during_capture_never_asks_the_service(device, monkeypatc
 OK = b"HTTP/1.0 200 OK\r\n\r\n"
 GZIPPED = b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip\r\n\r\n"
 SOUND = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 9})]))
+FAULTY = snapshot.encode(snapshot.Snapshot(faults=[Fault(problem(), {"BLOCK": [9]}, Status.WRONG, "")]))
 NONSENSE = {
+    "a list in a config": {"reply": OK + FAULTY},
     "silence": {},
     "nothing": {"reply": b""},
     "not http": {"reply": b"garbage"},
