@@ -30,7 +30,9 @@ from tiletune.core.folders import cache_folder
 from tiletune.core.lookup import Catalog
 from tiletune.core.records import Build, Fault, Status, Trial
 from tiletune.core.sheet import Sheet
+from tiletune.kernels.routing import routing
 from tiletune.kernels.swiglu.tuning import SWIGLU
+from tiletune.tuner.compiling import watch_launches
 
 ROOT = Path(__file__).parents[1]
 NVL = dataclasses.replace(H200, name="NVIDIA H200 NVL")
@@ -43,6 +45,12 @@ def http(store, monkeypatch):
         monkeypatch.setenv("TILETUNE_URL", running.url)
         yield running
     refresh(every=0)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    """A child that is forked after CUDA has started cannot use it."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
 
 
 def python(program):
@@ -196,6 +204,19 @@ for name, axis, rest in [("swiglu", "rows", {"width": 6}), ("routing", "tokens",
     assert [(launches < 40, binaries > 1, missing) for launches, binaries, missing in counts] == [(True, True, 0)] * 2
 
 
+@pytest.mark.gpu
+def test_after_precompile_no_launch_on_the_gpu_compiles(device):
+    def missing_binaries():
+        with watch_launches(dry=True) as seen:
+            for tokens in range(1, 70):
+                routing(torch.randn(tokens, 40, device=device), 5)
+        return len(seen.requests)
+
+    assert missing_binaries()
+    assert precompile("routing", tokens=range(1, 70), experts=40, topk=5, dtype="float32")
+    assert not missing_binaries()
+
+
 def test_threads_share_one_request_and_never_each_others_config(store, http, monkeypatch):
     crown(store, config(256), **SMALL)
     crown(store, config(512), **SMALL | {"width": 4096})
@@ -252,7 +273,7 @@ def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store
         refresh(every=-1)
 
 
-def test_a_child_forked_during_a_load_loads_refreshes_and_reports_for_itself(store, http):
+def test_a_child_forked_during_a_load_loads_refreshes_and_reports_for_itself(no_gpu, store, http):
     crown(store, config(256), **here())
     python("""
 import os, threading
@@ -284,7 +305,7 @@ assert os.waitpid(child, 0)[1] == 0
 """)
 
 
-def test_a_child_forked_while_a_kernel_is_hashed_does_not_hang():
+def test_a_child_forked_while_a_kernel_is_hashed_does_not_hang(no_gpu):
     python("""
 import os, signal, threading
 from tests.programs import SMALL

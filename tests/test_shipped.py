@@ -120,7 +120,7 @@ def test_a_fresh_install_launches_them_inside_a_graph_capture(device):
     ]
     if not own:
         pytest.skip("no results are shipped for this GPU")
-    for winner in {each.problem.kernel: each for each in reversed(own)}.values():
+    for winner in own:
         tunable = find_kernel(winner.problem.kernel)
         inputs = tunable.make_inputs(shape := tunable.spec.shape(winner.problem.shape), device)
         call, graph = calls_for(tunable.name, inputs).ours, torch.cuda.CUDAGraph()

@@ -20,7 +20,8 @@ from tiletune.store import Store
 from tiletune.tuner.attempt import Attempts
 from tiletune.tuner.processes import Stopped
 
-SHAPE = {"rows": 1024, "width": 5760, "dtype": "bfloat16"} if HAS_GPU else {"rows": 4, "width": 64, "dtype": "float32"}
+# No shipped result has these dtypes, so a first launch is a miss.
+SHAPE = {"rows": 1024, "width": 5760, "dtype": "float16"} if HAS_GPU else {"rows": 4, "width": 64, "dtype": "float32"}
 PROGRAM = f"""
 import torch
 from tiletune.client import resolve
