@@ -90,9 +90,9 @@ def _bytes(shape: Shape) -> float:
     return float(shape["batch"] * elements * DTYPES[shape["dtype"]].itemsize)
 
 
-def _suite(size: int, block: int, density: float, dtype: str) -> list[Grid]:
+def _suite(size: int, blocks: list[int], densities: list[float], dtype: str) -> list[Grid]:
     sizes = {"m": [size], "n": [size], "k": [size]}
-    return [{"mode": MODES, "block": [block], **sizes, "density": [density], "dtype": [dtype]}]
+    return [{"mode": MODES, "block": blocks, **sizes, "density": densities, "dtype": [dtype]}]
 
 
 BLOCKSPARSE = register(
@@ -122,6 +122,10 @@ BLOCKSPARSE = register(
         tolerance=_tolerance,
         bytes=_bytes,
         flops=lambda shape: 2 * shape["batch"] * shape["m"] * shape["n"] * shape["k"] * shape["density"],
-        suites={"tiny": _suite(32, 16, 0.5, "float32"), "starter": _suite(4096, 64, 0.25, "bfloat16")},
+        suites={
+            "tiny": _suite(32, [16], [0.5], "float32"),
+            "starter": _suite(4096, [64], [0.25], "bfloat16"),
+            "pruned": _suite(4096, [64, 128], [0.1, 0.25, 0.5], "bfloat16"),
+        },
     )
 )
