@@ -45,10 +45,9 @@ def precompile(kernel: str, **axes: object) -> int:
 def _shapes(tunable: Tunable, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
     spec, wanted = tunable.spec, [given]
     if any(axis.name not in given and axis.default is None for axis in spec.axes):
-        fixed = [name for name in given if not spec.axis(name).ranged]
-        tuned = (shape for shape in runtime.tuned_shapes(tunable) if all(shape[name] in given[name] for name in fixed))
         wanted = [
-            {axis.name: _bucket_of(axis, shape[axis.name]) for axis in spec.axes} | dict(given) for shape in tuned
+            {axis.name: _bucket_of(axis, shape[axis.name]) for axis in spec.axes} | dict(given)
+            for shape in _tuned_like(tunable, given)
         ]
     shapes, mismatch = [], None
     for shape in {canonical(each): each for each in map(spec.shape, grids.expand(wanted))}.values():
@@ -62,29 +61,45 @@ def _shapes(tunable: Tunable, given: Mapping[str, Sequence[Any]]) -> list[Shape]
     return shapes
 
 
+def _tuned_like(tunable: Tunable, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
+    """A size that is not bucketed belongs to a model, whose own tuned shapes are preferred to other models'."""
+    axes, tuned = list(map(tunable.spec.axis, given)), runtime.tuned_shapes(tunable)
+
+    def agreeing_on(names: Sequence[str]) -> list[Shape]:
+        return [shape for shape in tuned if all(shape[name] in given[name] for name in names)]
+
+    own = agreeing_on([axis.name for axis in axes if not axis.bucketed])
+    return own or agreeing_on([axis.name for axis in axes if not axis.ranged])
+
+
 def _values(axis: Axis, raw: object) -> list[Any]:
     values = raw if isinstance(raw, Iterable) and not isinstance(raw, str) else [raw]
     return _one_per_binary(axis, map(axis.parse, values))
 
 
 def _one_per_binary(axis: Axis, values: Iterable[Any]) -> list[Any]:
-    """Sizes of one bucket that hold the same power of two share a binary, and so do their products with others."""
+    """Sizes of one bucket that hold the same power of two share a binary, and so do their products with others.
+
+    The roundest size is kept too: a kernel may accept only whole blocks, or have a binary for whole tiles.
+    """
     if not (axis.bucketed and axis.kind == "int"):
         return list(dict.fromkeys(values))
     kinds: dict[object, int] = {}
-    for value in sorted(values):
+    for value in sorted(values, key=lambda size: (size & -size, size)):
         kinds.setdefault((axis.bucket(value), value == 1, min(value & -value, _ALIGNMENT)), value)
-    return list(kinds.values())
+        kinds[axis.bucket(value), "roundest"] = value
+    return sorted(set(kinds.values()))
 
 
 def _bucket_of(axis: Axis, value: Any) -> list[Any]:
     if not (axis.bucketed and axis.kind == "int") or axis.choices:
         return [value]
-    return _one_per_binary(axis, _near(axis, value))
+    # The tuned size is the one that the kernel is known to accept.
+    return sorted({value, *_one_per_binary(axis, _near(axis, value))})
 
 
 def _near(axis: Axis, value: int) -> Iterator[int]:
-    for step in range(-_ALIGNMENT, _ALIGNMENT + 1):
-        other = value + step * axis.multiple_of
-        if 0 < other <= axis.maximum and axis.bucket(other) == axis.bucket(value):
+    beside = (value + step * axis.multiple_of for step in range(-_ALIGNMENT, _ALIGNMENT + 1))
+    for other in (*beside, 1 << (value - 1).bit_length()):
+        if 0 < other <= axis.maximum and other % axis.multiple_of == 0 and axis.bucket(other) == axis.bucket(value):
             yield other

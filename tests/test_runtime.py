@@ -22,6 +22,7 @@ from tests.records import BUILD, H100, H200, RUN, SPECS, crown, problem, shape, 
 from tiletune.cli import machine
 from tiletune.client import Client, choices, disk_cache, explain, misses, precompile, refresh, resolve, runtime, sources
 from tiletune.client.library import Library
+from tiletune.client.registry import find_kernel
 from tiletune.client.shelf import Shelf
 from tiletune.core import snapshot
 from tiletune.core.device import Device
@@ -201,7 +202,49 @@ for name, axis, rest in [("swiglu", "rows", {"width": 6}), ("routing", "tokens",
     print(json.dumps([launches, len(set(needed.requests)), len(set(needed.requests) - set(ahead.requests))]))
 """)
     counts = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [(launches < 40, binaries > 1, missing) for launches, binaries, missing in counts] == [(True, True, 0)] * 2
+    assert [(launches <= 40, binaries > 1, missing) for launches, binaries, missing in counts] == [(True, True, 0)] * 2
+
+
+def test_precompile_covers_sizes_that_must_fill_blocks_and_tiles(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = python("""
+import json, torch
+from tiletune.client import precompile, runtime
+from tiletune.client.registry import find_kernel
+from tiletune.tuner.compiling import Target, aim_at, watch_launches
+aim_at(Target("cuda", 90, 32))
+tunable, cpu = find_kernel("blocksparse"), torch.device("cpu")
+rest = {"mode": "dsd", "block": 64, "k": 64, "density": 0.5, "dtype": "bf16"}
+with watch_launches(dry=True) as ahead:
+    precompile("blocksparse", m=range(129, 257), n=range(129, 257), **rest)
+with watch_launches(dry=True) as needed:
+    for shape in (tunable.spec.shape({"m": m, "n": n, **rest}) for m in (192, 256) for n in range(129, 257)):
+        runtime.launch(tunable, shape, cpu, None, *tunable.make_inputs(shape, cpu))
+print(json.dumps([len(set(needed.requests)), len(set(needed.requests) - set(ahead.requests))]))
+""")
+    binaries, missing = json.loads(done.stdout)
+    assert (binaries > 2, missing) == (True, 0)
+
+
+@pytest.mark.shipped
+def test_precompile_takes_the_shipped_shapes_and_only_the_rows_tuned_for_a_width(monkeypatch):
+    def launched(kernel, **axes):
+        shapes = []
+        monkeypatch.setitem(
+            runtime.tunables, kernel, dataclasses.replace(find_kernel(kernel), make_inputs=lambda *_: ())
+        )
+        monkeypatch.setattr(runtime, "launch", lambda _, shape, *__: shapes.append(shape))
+        assert precompile(kernel, **axes) == len(shapes)
+        return shapes
+
+    monkeypatch.setattr(runtime, "probe", lambda: H200)
+    for kernel in ("routing", "swiglu", "blocksparse"):
+        shapes = launched(kernel)
+        tuned = [each.problem.shape for each in snapshot.shipped().winners if each.problem.kernel == kernel]
+        assert (bool(tuned), [each for each in tuned if each not in shapes]) == (True, [])
+    assert max(each["rows"] for each in launched("swiglu", width=28672, dtype="bf16")) == 8192
+    assert max(each["rows"] for each in launched("swiglu", width=2048, dtype="bf16")) == 65536
 
 
 @pytest.mark.gpu
