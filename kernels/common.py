@@ -1,6 +1,7 @@
 """What the kernel families share: dtypes, argument checks and size arithmetic."""
 
 import contextlib
+import operator
 
 import torch
 
@@ -12,7 +13,13 @@ DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 DTYPE_AXIS = Axis("dtype", "dtype", choices=tuple(DTYPES))
 
 # One unit in the last place: a result may round to either neighbour of the exact value.
-ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23}
+ROUNDING = {
+    "float16": 2.0**-10,
+    "bfloat16": 2.0**-7,
+    "float32": 2.0**-23,
+    "float8_e4m3fn": 2.0**-3,
+    "float8_e5m2": 2.0**-2,
+}
 
 _NO_SWITCH = contextlib.nullcontext()
 
@@ -31,11 +38,16 @@ def check_input(name: str, tensor: torch.Tensor) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in DTYPE_NAMES:
         raise ValueError(f"{name} has dtype {tensor.dtype}; use one of {', '.join(DTYPES)}")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError(
-            f"{name} requires a gradient, but this kernel is forward-only; detach it or use torch.no_grad()"
-        )
-    check_launchable(name, tensor)
+
+
+def whole_number(name: str, value: int) -> int:
+    """A symbolic size stays symbolic, so that `torch.compile` needs no graph per value."""
+    if isinstance(value, int | torch.SymInt):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
 
 
 def check_launchable(name: str, tensor: torch.Tensor) -> None:

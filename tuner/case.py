@@ -38,7 +38,9 @@ class Case:
         self._run_reference()
         if not tensors(self._expected) and not self._updated:
             raise ValueError("the reference returns and updates no tensor, so there is nothing to check")
-        self.stopwatch = Stopwatch(self._inputs, self._method, self.tunable.cache, self.tunable.mutates)
+        # An input that is None for this shape needs no fresh copies.
+        written = [position for position in self.tunable.mutates if tensors(self._inputs[position])]
+        self.stopwatch = Stopwatch(self._inputs, self._method, self.tunable.cache, written)
         self.scratch = self.stopwatch.copies[0]
 
     def check(self, config: Config) -> Trial:

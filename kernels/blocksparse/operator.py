@@ -7,7 +7,8 @@ from tiletune.core.values import Config, Shape
 from tiletune.kernels.blocksparse.launcher import output_shape, product_sizes
 from tiletune.kernels.blocksparse.plan import BLOCKS, MODES, Plan
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
-from tiletune.kernels.common import DTYPE_NAMES, check_input, check_same_device, on_device_of
+from tiletune.kernels.common import DTYPE_NAMES, check_input, check_launchable, check_same_device, on_device_of
+from tiletune.kernels.registered import wants_gradient
 
 
 class matmul:
@@ -102,6 +103,11 @@ class matmul:
 
     def _check_like(self, name: str, tensor: torch.Tensor, a: torch.Tensor) -> None:
         check_input(name, tensor)
+        if wants_gradient(tensor):
+            raise NotImplementedError(
+                f"{name} requires a gradient, but this kernel is forward-only; detach it or use torch.no_grad()"
+            )
+        check_launchable(name, tensor)
         check_same_device(name, tensor, self._plan.entries.device)
         if tensor.dtype != a.dtype:
             raise ValueError(f"a has dtype {a.dtype} but {name} has dtype {tensor.dtype}")

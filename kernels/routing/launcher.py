@@ -1,98 +1,84 @@
 """Allocates routing's outputs and launches the kernels of the chosen algorithm."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from tiletune.core.values import Config
 from tiletune.kernels.common import ceil_div, power_of_two_from
+from tiletune.kernels.hardware import launch_options
 from tiletune.kernels.routing import kernel
-from tiletune.kernels.routing.outputs import ExptData, Routed, assemble, assemble_expt_data, most_tiles, tile_heights
+from tiletune.kernels.routing.counts import scan_counts
+from tiletune.kernels.routing.outputs import HEIGHTS, Outputs, allocate, allocate_tables
+from tiletune.kernels.routing.request import Request
 from tiletune.kernels.routing.tables import tables_from_histogram
 
-MAP_CHUNK = 512
-SCAN_ROWS = 512
-SCAN_COLUMNS = 4
-COUNTS_PER_WARP = 1024
+MAP_ENTRIES_PER_PART = 128
+MOST_PARTS = 64
+SCAN_WARPS = 8
+# Eight counts fill a 32-byte sector.
+SCAN_COLUMNS = 8
+MOST_SCANNERS = 128
+LONGEST_RUN = 32
 
 
-class _Tables(NamedTuple):
-    """In the order in which the kernels take them."""
-
-    hist: torch.Tensor
-    offsets: torch.Tensor
-    tile_offsets: torch.Tensor
-    tile_maps: torch.Tensor
-    map_length: int
-
-    @property
-    def tasks(self) -> int:
-        return self.tile_maps.shape[0] * max(1, ceil_div(self.map_length, MAP_CHUNK))
-
-    def expt_data(self, busiest: int) -> ExptData:
-        return assemble_expt_data(self.hist, self.offsets, self.tile_offsets, self.tile_maps, busiest)
-
-
-def _allocate_tables(hist: torch.Tensor, n_slots: int) -> _Tables:
-    experts, heights = hist.shape[0], tile_heights()
-    length = most_tiles(n_slots, experts, heights[0])
-    tile_offsets, tile_maps = hist.new_empty(len(heights), experts + 1), hist.new_empty(len(heights), length)
-    return _Tables(hist, hist.new_empty(experts + 1), tile_offsets, tile_maps, length)
-
-
-def launch_tables(hist: torch.Tensor, n_slots: int) -> ExptData:
+def launch_tables(hist: torch.Tensor, n_slots: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`hist` is contiguous int32."""
-    tables, experts = _allocate_tables(hist, n_slots), hist.shape[0]
-    padded = power_of_two_from(experts)
-    tables_from_histogram[(tables.tasks,)](
-        *tables, experts, padded, len(tile_heights()), MAP_CHUNK, num_warps=4 if padded <= 2048 else 16
+    tables, experts = allocate_tables(hist, n_slots), hist.shape[0]
+    length, padded = tables[-1].shape[1], power_of_two_from(experts)
+    tables_from_histogram[(_parts(length), len(HEIGHTS) + 1)](
+        *(hist, *tables, length, experts, padded, len(HEIGHTS)),
+        num_warps=4 if padded <= 2048 else 16,
+        **launch_options(hist.device),
     )
-    return tables.expt_data(n_slots)
+    return tables
 
 
-def launch_routing(
-    config: Config,
-    logits: torch.Tensor,
-    k: int,
-    softmax_first: bool,
-    given: torch.Tensor | None = None,
-    parts: int = 1,
-    n_rows: torch.Tensor | int | None = None,
-) -> Routed:
-    """`logits` has at least one row, and `given` is contiguous."""
-    n_tokens, experts = logits.shape
-    n_slots, kept, heights = n_tokens * k, experts // parts, len(tile_heights())
-    slots = logits.new_empty(n_slots, dtype=torch.int32)
-    gates, positions = logits.new_empty(n_slots), slots.new_empty(n_slots)
-    tables = _allocate_tables(slots.new_empty(kept), n_slots)
-
-    n_rows_tensor = n_rows if isinstance(n_rows, torch.Tensor) else None
-    row_limit = min(n_rows, n_tokens) if isinstance(n_rows, int) else n_tokens
-    inputs = (logits, given, n_rows_tensor, n_tokens, row_limit, *logits.stride())
-    outputs = (gates, slots, positions, *tables)
-    sizes = (experts, power_of_two_from(experts), kept, k, power_of_two_from(k), softmax_first)
+def launch_routing(config: Config, request: Request) -> Outputs:
+    """There is at least one token."""
+    scores, k, kept = request.scores, request.k, request.kept
+    n_tokens, warps, options = scores.shape[0], config["num_warps"], launch_options(scores.device)
+    outputs, padded = allocate(scores, n_tokens * k, kept), power_of_two_from(kept)
+    length = outputs.tile_maps.shape[1]
     if config["LAUNCHES"] == 1:
-        kernel.route_few[(heights + 1,)](
-            *inputs, *outputs, *sizes, heights, power_of_two_from(n_tokens), num_warps=config["num_warps"]
+        constants = request.constants(power_of_two_from(n_tokens), warps)
+        kernel.route_few[(len(HEIGHTS) + 2,)](
+            *request.inputs(), tuple(outputs), length, *constants, padded, len(HEIGHTS), num_warps=warps, **options
         )
-    else:
-        block, scanned = config["BLOCK"], config["LAUNCHES"] == 3
-        n_blocks, kept_pad = ceil_div(n_tokens, block), power_of_two_from(kept)
-        ranks, weights, counts = slots.new_empty(n_slots), logits.new_empty(n_slots), slots.new_empty(n_blocks, kept)
-        kernel.count_picks[(n_blocks,)](*inputs, ranks, weights, counts, *sizes, block, num_warps=config["num_warps"])
-        if scanned:
-            before = torch.empty_like(counts)
-            kernel.scan_counts[(ceil_div(kept, SCAN_COLUMNS),)](
-                counts, before, tables.hist, n_blocks, kept, SCAN_ROWS, SCAN_COLUMNS, num_warps=8
-            )
-            counts = before
-        kernel.place_picks[(tables.tasks + n_blocks,)](
-            *(ranks, weights, counts, n_blocks, n_slots, *outputs, kept, kept_pad, heights, MAP_CHUNK),
-            SLOTS=block * k,
-            SLOTS_PAD=block * power_of_two_from(k),
-            ROWS=1 if scanned else max(1, config["PLACE_WARPS"] * COUNTS_PER_WARP // kept_pad),
-            SCANNED=scanned,
-            num_warps=config["PLACE_WARPS"],
-            num_stages=config.get("num_stages", 1),
-        )
-    return assemble(gates, slots, positions, k, tables.expt_data(n_tokens if given is None else n_slots))
+        return outputs
+
+    block, scanned = config["BLOCK"], config["LAUNCHES"] == 3
+    n_blocks, weights = ceil_div(n_tokens, block), scores.new_empty(n_tokens * k)
+    counts = scores.new_empty(n_blocks * padded, dtype=torch.int32 if scanned else torch.int16)
+    # The ranks wait where the positions will go.
+    kernel.count_picks[(n_blocks,)](
+        *(*request.inputs(), outputs.positions, weights, counts, *request.constants(block, warps), padded),
+        num_warps=warps,
+        **options,
+    )
+    if scanned:
+        _scan(counts, outputs.hist, n_blocks, options)
+    place_warps, rows = config["PLACE_WARPS"], None if scanned else power_of_two_from(n_blocks)
+    # At a width of 1, Triton would spread a warp over rows, which takes ten times as long.
+    width = 1 if scanned else max(2, padded // (32 * place_warps))
+    kernel.place_picks[((len(HEIGHTS) + 1) * _parts(length) + n_blocks,)](
+        *(weights, counts, n_blocks, n_tokens * k, tuple(outputs), length, kept, padded, len(HEIGHTS)),
+        *(block * k, block * power_of_two_from(k), rows, min(width, padded), scanned and config["SORT"]),
+        num_warps=place_warps,
+        **options,
+    )
+    return outputs
+
+
+def _scan(counts: torch.Tensor, hist: torch.Tensor, n_blocks: int, options: dict[str, Any]) -> None:
+    experts, padded = hist.shape[0], power_of_two_from(hist.shape[0])
+    columns = min(padded, max(SCAN_COLUMNS, padded // MOST_SCANNERS))
+    runs = max(1, 32 * SCAN_WARPS // columns)
+    run = min(LONGEST_RUN, power_of_two_from(ceil_div(n_blocks, runs)))
+    scan_counts[(ceil_div(experts, columns),)](
+        counts, hist, n_blocks, experts, padded, columns, runs, run, num_warps=SCAN_WARPS, **options
+    )
+
+
+def _parts(map_length: int) -> int:
+    return min(map_length // MAP_ENTRIES_PER_PART + 1, MOST_PARTS)

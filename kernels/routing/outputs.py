@@ -1,7 +1,8 @@
 """What routing returns. Pick j of token t is *slot* t*k+j; a slot's rank by (expert, slot) is its *position*."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -10,6 +11,7 @@ from tiletune.kernels.common import ceil_div
 # A tile map packs the tile's number within its expert into the 15 bits above the expert's id.
 MOST_TILES_PER_EXPERT = 1 << 15
 MOST_EXPERTS = 32767
+HEIGHTS = (16, 32, 64, 128, 256) if torch.version.hip else (16, 32, 64, 128)
 
 
 @dataclass
@@ -57,29 +59,55 @@ class RoutingData:
 Routed: TypeAlias = tuple[RoutingData, GatherIndx, ScatterIndx]
 
 
-def tile_heights() -> tuple[int, ...]:
-    return (16, 32, 64, 128, 256) if torch.version.hip else (16, 32, 64, 128)
+class Outputs(NamedTuple):
+    """The tensors behind a result. The tile tables have a row per tile height."""
+
+    gates: torch.Tensor
+    slots: torch.Tensor
+    positions: torch.Tensor
+    hist: torch.Tensor
+    offsets: torch.Tensor
+    tile_offsets: torch.Tensor
+    tile_maps: torch.Tensor
 
 
 def most_tiles(slots: int, experts: int, height: int) -> int:
-    return slots if slots <= experts else experts - 1 + ceil_div(slots - experts + 1, height)
+    bound = experts - 1 + ceil_div(slots - experts + 1, height)
+    # A branch on a symbolic size would tie a compiled graph to one side of it.
+    tiles: int = min(slots, bound) if type(bound) is int else torch.sym_min(slots, bound)
+    return tiles
+
+
+def allocate_tables(hist: torch.Tensor, n_slots: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    experts = hist.shape[0]
+    length = most_tiles(n_slots, experts, HEIGHTS[0])
+    # Each map starts on 16 bytes whatever its length, or kernels that read it would be compiled again.
+    tile_maps = hist.new_empty_strided((len(HEIGHTS), length), ((length + 3) // 4 * 4, 1))
+    return hist.new_empty(experts + 1), hist.new_empty(len(HEIGHTS), experts + 1), tile_maps
+
+
+def allocate(scores: torch.Tensor, n_slots: int, experts: int) -> Outputs:
+    hist = scores.new_empty(experts, dtype=torch.int32)
+    gates, slots, positions = scores.new_empty(n_slots), hist.new_empty(n_slots), hist.new_empty(n_slots)
+    return Outputs(gates, slots, positions, hist, *allocate_tables(hist, n_slots))
 
 
 def assemble_expt_data(
     hist: torch.Tensor, offsets: torch.Tensor, tile_offsets: torch.Tensor, tile_maps: torch.Tensor, busiest: int
 ) -> ExptData:
-    """The tile tables have a row per tile height. `busiest` is the most slots that one expert could have."""
-    heights = tile_heights()
-    maps = zip(heights, tile_maps.unbind(), strict=True)
+    """`busiest` is the most slots that one expert could have."""
+    maps = zip(HEIGHTS, tile_maps.unbind(), strict=True)
     return ExptData(
         hist,
         offsets,
-        dict(zip(heights, tile_offsets.unbind(), strict=True)),
+        dict(zip(HEIGHTS, tile_offsets.unbind(), strict=True)),
         {height: tile_map for height, tile_map in maps if busiest <= height * MOST_TILES_PER_EXPERT},
     )
 
 
-def assemble(gates: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor, k: int, expt_data: ExptData) -> Routed:
-    assert expt_data.hist is not None
-    data = RoutingData(gates, expt_data.hist, expt_data.hist.shape[0], k, expt_data)
+def assemble(outputs: Sequence[torch.Tensor], k: int, busiest: int) -> Routed:
+    gates, slots, positions, hist, offsets, tile_offsets, tile_maps = outputs
+    data = RoutingData(
+        gates, hist, hist.shape[0], k, assemble_expt_data(hist, offsets, tile_offsets, tile_maps, busiest)
+    )
     return data, GatherIndx(slots, positions), ScatterIndx(positions, slots)

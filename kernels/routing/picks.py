@@ -3,105 +3,158 @@
 import triton
 import triton.language as tl
 
+from tiletune.kernels.floats import round_to
+from tiletune.kernels.routing.keys import first_key, id_of, to_keys, value_of
+
 
 @triton.jit
-def _to_keys(values: tl.tensor, experts: tl.tensor) -> tl.tensor:
-    """Packs value and id into one integer, so that one max finds both.
+def live_tokens(n_rows_ptr: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    if n_rows_ptr is not None:
+        limit = tl.minimum(tl.load(n_rows_ptr), limit)
+    return limit
 
-    A larger value or a lower id gives a larger key; -0 equals +0, and NaN is below everything.
+
+@triton.jit
+def locate(
+    scores_ptr: tl.tensor, strides: tl.tuple, rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """`strides` is None for a contiguous tensor, whose loads can then be wide whatever its width."""
+    if strides is None:
+        pointers = scores_ptr + rows.to(tl.int64) * WIDTH + columns
+    else:
+        pointers = scores_ptr + rows.to(tl.int64) * strides[0] + columns.to(tl.int64) * strides[1]
+    return pointers
+
+
+@triton.jit
+def _load_rows(
+    scores_ptr: tl.tensor,
+    strides: tl.tuple,
+    first: tl.tensor,
+    n_live: tl.tensor,
+    E: tl.constexpr,
+    E_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """As [loads, tokens, LANES, one load's experts], so that Triton gives each row to LANES threads.
+
+    Few lanes need few shuffles, which suits many tokens. Many lanes finish a row sooner.
     """
-    if values.dtype == tl.float32:
-        bits = values.to(tl.int32, bitcast=True)
-        magnitude = bits & 0x7FFFFFFF
-        order = tl.where(magnitude > 0x7F800000, -0x7FFFFFFF, tl.where(bits < 0, -magnitude, magnitude)).to(tl.int64)
-    else:
-        INFINITY: tl.constexpr = 0x7C00 if values.dtype == tl.float16 else 0x7F80
-        bits = values.to(tl.int16, bitcast=True).to(tl.int32)
-        magnitude = bits & 0x7FFF
-        order = tl.where(magnitude > INFINITY, -0x7FFF, tl.where(bits < 0, -magnitude, magnitude))
-    return (order << 16) | (0xFFFF - experts)
+    WIDEST: tl.constexpr = 128 // scores_ptr.dtype.element_ty.primitive_bitwidth
+    WIDTH: tl.constexpr = WIDEST if WIDEST * LANES < E_PAD else E_PAD // LANES
+    LOADS: tl.constexpr = E_PAD // (LANES * WIDTH)
+    pieces = tl.arange(0, LOADS * BLOCK)[:, None]
+    rows, experts = first + pieces % BLOCK, pieces // BLOCK * (LANES * WIDTH) + tl.arange(0, LANES * WIDTH)[None, :]
+    scores = tl.load(locate(scores_ptr, strides, rows, experts, E), mask=(rows < n_live) & (experts < E), other=0)
+    return tl.reshape(scores, (LOADS, BLOCK, LANES, WIDTH))
 
 
 @triton.jit
-def _from_keys(keys: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    order = (keys >> 16).to(tl.int32)
-    if DTYPE.is_fp32():
-        magnitude = tl.abs(order).to(tl.float32, bitcast=True)
-    else:
-        magnitude = tl.abs(order).to(tl.int16).to(DTYPE, bitcast=True).to(tl.float32)
-    return tl.where(order < 0, -magnitude, magnitude), 0xFFFF - (keys & 0xFFFF).to(tl.int32)
+def _expert_ids(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two terms: one that is the same constant in every thread, and one for the thread."""
+    loads, within = (
+        tl.arange(0, scores.shape[0])[:, None, None, None],
+        tl.arange(0, scores.shape[3])[None, None, None, :],
+    )
+    return loads * (scores.shape[2] * scores.shape[3]) + within, tl.arange(0, scores.shape[2])[None, :] * scores.shape[
+        3
+    ]
 
 
 @triton.jit
-def _top_keys(keys: tl.tensor, present: tl.tensor, K: tl.constexpr, K_PAD: tl.constexpr) -> tl.tensor:
-    LOWEST: tl.constexpr = -(1 << 47) if keys.dtype == tl.int64 else -(1 << 31)
-    keys = tl.where(present, keys, LOWEST)
+def _softmax(logits: tl.tensor, E: tl.constexpr, ARCH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Also each row's maximum and the sum of its terms."""
+    constants, bases = _expert_ids(logits)
+    values = tl.where(constants + bases[None, :, :, None] < E, logits.to(tl.float32), float("-inf"))
+    peak = tl.max(tl.max(tl.max(values, axis=3), axis=0), axis=1, keep_dims=True)
+    terms = tl.exp(values - peak[None, :, :, None])
+    total = tl.sum(tl.sum(tl.sum(terms, axis=3), axis=0), axis=1, keep_dims=True)
+    return round_to(terms / total[None, :, :, None], logits.dtype, ARCH), peak, total
+
+
+@triton.jit
+def _top_picks(
+    scores: tl.tensor, E: tl.constexpr, K: tl.constexpr, K_PAD: tl.constexpr, ARCH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The ids, values and places by id of each row's K best, and its largest value."""
+    floor = first_key(scores.dtype)
+    constants, bases = _expert_ids(scores)
+    keys = to_keys(scores, constants, ARCH)
+    if constants.numel * bases.numel > E:
+        keys = tl.where(constants + bases[None, :, :, None] < E, keys, (floor - 0x10000)[None, :, :, None])
     picks = tl.arange(0, K_PAD)[None, :]
-    best = tl.max(keys, axis=1, keep_dims=True)
-    top = tl.broadcast_to(best, (keys.shape[0], K_PAD))
+    found = ()
+    for _ in tl.static_range(K):
+        # Keys that were taken wrap around to the far end. Hopper adds and compares in one instruction.
+        distances = keys + (bases.to(keys.dtype) - floor)[None, :, :, None]
+        best = floor + tl.min(tl.min(tl.min(distances, axis=3), axis=0), axis=1, keep_dims=True)
+        found = found + (best,)  # noqa: RUF005  Triton cannot unpack into a tuple.
+        floor = best + 1
+    top = tl.broadcast_to(found[0], (scores.shape[1], K_PAD))
     for pick in tl.static_range(1, K):
-        best = tl.max(tl.where(keys < best, keys, LOWEST), axis=1, keep_dims=True)
-        top = tl.where(picks == pick, best, top)
-    return top
+        top = tl.where(picks == pick, found[pick], top)
+    ids = id_of(top)
+    places = tl.zeros_like(ids)
+    for pick in tl.static_range(K):
+        places += (id_of(found[pick]) < ids).to(tl.int32)
+    return ids, value_of(top, scores.dtype), tl.where(picks < K, places, picks), value_of(found[0], scores.dtype)
 
 
 @triton.jit
-def _exponentials(values: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The terms of a softmax along each row, their sum, and the maximum that was subtracted."""
-    peak = tl.max(values, axis=1, keep_dims=True)
-    terms = tl.exp(values - peak)
-    return terms, tl.sum(terms, axis=1, keep_dims=True), peak
+def _survivors_first(kept: tl.tensor) -> tl.tensor:
+    kept_so_far = tl.cumsum(kept.to(tl.int32), axis=1)
+    kept_in_all = tl.sum(kept.to(tl.int32), axis=1, keep_dims=True)
+    return tl.where(kept, kept_so_far - 1, kept_in_all + tl.arange(0, kept.shape[1])[None, :] - kept_so_far)
 
 
 @triton.jit
 def pick_experts(
-    logits_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    strides: tl.tuple,
     given_ptr: tl.tensor,
-    tokens: tl.tensor,
-    live_tokens: tl.tensor,
-    token_stride: tl.tensor,
-    expert_stride: tl.tensor,
+    first: tl.tensor,
+    n_live: tl.tensor,
     E: tl.constexpr,
     E_PAD: tl.constexpr,
     E_KEPT: tl.constexpr,
     K: tl.constexpr,
     K_PAD: tl.constexpr,
-    SOFTMAX_FIRST: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each pick's expert (-1 if dropped), weight and place among its token's picks, as [tokens, K_PAD] tiles."""
-    DTYPE: tl.constexpr = logits_ptr.dtype.element_ty
-    experts = tl.arange(0, E_PAD)[None, :]
-    picks = tl.arange(0, K_PAD)[None, :]
-    live = (tokens < live_tokens)[:, None]
-    rows = tokens.to(tl.int64)[:, None]
-    row_ptrs = logits_ptr + rows * token_stride
-    if SOFTMAX_FIRST or given_ptr is None:
-        logits = tl.load(row_ptrs + experts.to(tl.int64) * expert_stride, mask=live & (experts < E), other=0)
-    if SOFTMAX_FIRST:
-        terms, total, peak = _exponentials(tl.where(experts < E, logits.to(tl.float32), float("-inf")))
-        logits = (terms / total).to(DTYPE)
+    """Each pick's expert (-1 if none), fp32 weight and place among its token's picks, as [tokens, K_PAD] tiles.
+
+    Experts from E_KEPT on are still named, and placed last.
+    """
+    picks, rows = tl.arange(0, K_PAD)[None, :], first + tl.arange(0, BLOCK)[:, None]
+    valid = (rows < n_live) & (picks < K)
+    if WEIGHTS == "softmax_first" or given_ptr is None:
+        scores = _load_rows(scores_ptr, strides, first, n_live, E, E_PAD, BLOCK, LANES)
+    if WEIGHTS == "softmax_first":
+        scores, peak, total = _softmax(scores, E, ARCH)
 
     if given_ptr is None:
-        values, ids = _from_keys(_top_keys(_to_keys(logits, experts), experts < E, K, K_PAD), DTYPE)
-        valid = live & (picks < K)
-        ids = tl.where(picks < K, ids, E_PAD + picks)
-        places = tl.sum((ids[:, None, :] < ids[:, :, None]).to(tl.int32), axis=2)
-        kept = valid & (ids < E_KEPT)
+        ids, weights, places, peak = _top_picks(scores, E, K, K_PAD, ARCH)
     else:
-        given = tl.load(given_ptr + rows * K + picks, mask=live & (picks < K), other=0).to(tl.int64)
-        valid = live & (picks < K) & (given >= 0) & (given < E)
-        values = tl.load(row_ptrs + given * expert_stride, mask=valid, other=0).to(tl.float32)
-        if SOFTMAX_FIRST:
-            values = (tl.exp(values - peak) / total).to(DTYPE).to(tl.float32)
+        given = tl.load(given_ptr + rows.to(tl.int64) * K + picks, mask=valid, other=0).to(tl.int64)
+        valid &= (given >= 0) & (given < E)
         ids = given.to(tl.int32)
-        kept = valid & (ids < E_KEPT)
         places = tl.broadcast_to(picks, ids.shape)
         if E_KEPT < E:
-            kept_so_far = tl.cumsum(kept.to(tl.int32), axis=1)
-            kept_in_all = tl.sum(kept.to(tl.int32), axis=1, keep_dims=True)
-            places = tl.where(kept, kept_so_far - 1, kept_in_all + picks - kept_so_far)
+            places = _survivors_first(valid & (ids < E_KEPT))
+        if WEIGHTS == "given":
+            weights = tl.load(locate(scores_ptr, strides, rows, picks, K), mask=valid, other=0).to(tl.float32)
+        else:
+            weights = tl.load(locate(scores_ptr, strides, rows, ids, E), mask=valid, other=0).to(tl.float32)
+        if WEIGHTS == "softmax_first":
+            weights = tl.exp(weights - peak) / total
+        elif WEIGHTS == "softmax":
+            peak = tl.max(tl.where(valid, weights, float("-inf")), axis=1, keep_dims=True)
 
-    if not SOFTMAX_FIRST:
-        picked_terms, picked_total, _ = _exponentials(tl.where(valid, values, float("-inf")))
-        values = picked_terms / picked_total
-    return tl.where(kept, ids, -1), values.to(DTYPE), places
+    if WEIGHTS == "softmax":
+        terms = tl.where(valid, tl.exp(weights - peak), 0.0)
+        weights = terms / tl.sum(terms, axis=1, keep_dims=True)
+    return tl.where(valid, ids, -1), weights, places

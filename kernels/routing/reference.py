@@ -1,14 +1,23 @@
-"""Routing in plain PyTorch, on any device."""
+"""Routing in plain PyTorch, on any device. Autograd gives its gradients."""
 
 import torch
 
-from tiletune.kernels.routing.outputs import ExptData, Routed, assemble, assemble_expt_data, most_tiles, tile_heights
+from tiletune.kernels.routing.outputs import (
+    HEIGHTS,
+    ExptData,
+    Outputs,
+    Routed,
+    assemble,
+    assemble_expt_data,
+    most_tiles,
+)
+from tiletune.kernels.routing.request import Request, logits_request
 
 
 def compute_expt_data_torch(expt_hist: torch.Tensor | None, n_expts_tot: int, n_gates: int) -> ExptData:
     if expt_hist is None:
         return ExptData(None, None, None, None)
-    return _expt_data(expt_hist[:n_expts_tot].long(), n_gates, busiest=n_gates)
+    return assemble_expt_data(*_tables(expt_hist[:n_expts_tot].long(), n_gates), busiest=n_gates)
 
 
 def routing_torch(
@@ -19,32 +28,43 @@ def routing_torch(
     simulated_ep: int = 1,
     n_rows: torch.Tensor | int | None = None,
 ) -> Routed:
-    (n_tokens, experts), k, device = logits.shape, n_expts_act, logits.device
-    values = logits.float().softmax(dim=1).to(logits.dtype).float() if sm_first else logits.float()
-    ids = _top_ids(values, k) if expt_indx is None else expt_indx.long()
+    request = logits_request(logits, n_expts_act, sm_first, expt_indx, simulated_ep, n_rows)
+    return assemble(route_torch(request), request.k, request.busiest())
+
+
+def route_torch(request: Request) -> Outputs:
+    logits, given, n_rows, row_limit, experts, n_kept, k, weighting = request
+    if weighting == "given" and given is not None:
+        return _sort_picks(logits, given, experts)
+    rows, softmax_first = torch.arange(len(logits), device=logits.device)[:, None], weighting == "softmax_first"
+    live = rows < (row_limit if n_rows is None else n_rows.reshape(()))
+    # A NaN in an ignored row must not reach the gradient.
+    values = logits.masked_fill(~live, 0).float()
+    if softmax_first:
+        values = values.softmax(dim=1).to(logits.dtype).float()
+    ids = _top_ids(values, k) if given is None else given.long()
     valid = (ids >= 0) & (ids < experts)
     weights = values.gather(1, ids.clamp(0, experts - 1)).masked_fill(~valid, -torch.inf)
-    if not sm_first:
+    if not softmax_first:
         weights = weights.softmax(dim=1)
 
-    experts //= simulated_ep
-    kept = valid & (ids < experts)
-    if n_rows is not None:
-        kept &= (torch.arange(n_tokens, device=device) < n_rows)[:, None]
-    ids = torch.where(kept, ids, experts)
-    if simulated_ep > 1:
+    kept = live & valid & (ids < n_kept)
+    ids = torch.where(kept, ids, -1)
+    if n_kept < experts:
         survivors_first = (~kept).int().argsort(dim=1, stable=True)
         ids, weights = ids.gather(1, survivors_first), weights.gather(1, survivors_first)
+    return _sort_picks(weights.to(logits.dtype), ids, n_kept)
 
-    ids = ids.flatten()
+
+def _sort_picks(weights: torch.Tensor, ids: torch.Tensor, experts: int) -> Outputs:
+    ids = ids.long().flatten()
+    ids = torch.where((ids >= 0) & (ids < experts), ids, experts)
     order = ids.argsort(stable=True)
     used = ids[order] < experts
-    gates = torch.where(used, weights.flatten()[order], 0).to(logits.dtype)
+    gates = torch.where(used, weights.flatten()[order], 0)
     slots = torch.where(used, order, -1).int()
     positions = torch.where(ids < experts, order.argsort(), -1).int()
-    hist = ids.bincount(minlength=experts + 1)[:experts]
-    busiest = n_tokens if expt_indx is None else n_tokens * k
-    return assemble(gates, slots, positions, k, _expt_data(hist, n_tokens * k, busiest))
+    return Outputs(gates, slots, positions, *_tables(ids.bincount(minlength=experts + 1)[:experts], len(ids)))
 
 
 def _top_ids(values: torch.Tensor, k: int) -> torch.Tensor:
@@ -53,16 +73,15 @@ def _top_ids(values: torch.Tensor, k: int) -> torch.Tensor:
     return descending[:, :k].sort(dim=1).values
 
 
-def _expt_data(hist: torch.Tensor, n_slots: int, busiest: int) -> ExptData:
-    heights = tile_heights()
-    tile_counts = [(hist + height - 1) // height for height in heights]
+def _tables(hist: torch.Tensor, n_slots: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    tile_counts = [(hist + height - 1) // height for height in HEIGHTS]
     tile_offsets = torch.stack([_running_totals(tiles) for tiles in tile_counts])
-    tile_maps = hist.new_full((len(heights), most_tiles(n_slots, len(hist), heights[0])), -1)
+    tile_maps = hist.new_full((len(HEIGHTS), most_tiles(n_slots, len(hist), HEIGHTS[0])), -1)
     for tile_map, tiles, offsets in zip(tile_maps, tile_counts, tile_offsets, strict=True):
         owners = torch.repeat_interleave(tiles)
         numbers = torch.arange(len(owners), device=hist.device) - offsets[owners]
         tile_map[: len(owners)] = 65536 * numbers + owners
-    return assemble_expt_data(hist.int(), _running_totals(hist).int(), tile_offsets.int(), tile_maps.int(), busiest)
+    return hist.int(), _running_totals(hist).int(), tile_offsets.int(), tile_maps.int()
 
 
 def _running_totals(counts: torch.Tensor) -> torch.Tensor:

@@ -1,48 +1,58 @@
-"""The per-expert tables that follow from a histogram."""
+"""The per-expert tables that follow from a histogram, which is zero past E. `parts` programs share each table."""
 
 import triton
 import triton.language as tl
 
+from tiletune.kernels.hardware import await_earlier_kernels
+
 
 @triton.jit
-def write_tables(
+def expert_ids(E_PAD: tl.constexpr) -> tl.tensor:
+    # A wide load or store would put neighbours in one thread, and every scattered store would have to undo that.
+    return tl.max_contiguous(tl.arange(0, E_PAD), 1)
+
+
+@triton.jit
+def write_offsets(hist: tl.tensor, part: tl.tensor, offsets_ptr: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """Stores the E + 1 running totals, and returns those before each expert."""
+    experts, ends = tl.arange(0, hist.shape[0]), tl.cumsum(hist, axis=0)
+    tl.store(offsets_ptr, 0, mask=part == 0)
+    tl.store(offsets_ptr + 1 + experts, ends, mask=(part == 0) & (experts < E))
+    return ends - hist
+
+
+@triton.jit
+def fill(
+    pointer: tl.tensor, value: tl.constexpr, start: tl.tensor, end: tl.tensor, part: tl.tensor, parts: tl.tensor
+) -> None:
+    for first in tl.range(start + part * 256, end, parts * 256, num_stages=1):
+        entries = first + tl.arange(0, 256)
+        tl.store(pointer + entries, value, mask=entries < end)
+
+
+@triton.jit
+def write_tiles(
     hist: tl.tensor,
-    task: tl.tensor,
-    offsets_ptr: tl.tensor,
+    level: tl.tensor,
+    part: tl.tensor,
+    parts: tl.tensor,
     tile_offsets_ptr: tl.tensor,
     tile_maps_ptr: tl.tensor,
     map_length: tl.tensor,
     E: tl.constexpr,
-    HEIGHTS: tl.constexpr,
-    CHUNK: tl.constexpr,
 ) -> None:
-    """Does one of HEIGHTS * ceil(map_length / CHUNK) tasks: a chunk of one tile height's map.
-
-    The first chunk of each height also writes its running totals. `hist` is zero past E.
-    """
-    level, start = task % HEIGHTS, task // HEIGHTS * CHUNK
+    """The running totals and the map for tiles of 16 << level rows."""
     experts = tl.arange(0, hist.shape[0])
     tiles = (hist + ((16 << level) - 1)) >> (4 + level)
-    ends = tl.cumsum(tiles, axis=0)
-    if start == 0:
-        totals_ptr = tile_offsets_ptr + level * (E + 1)
-        tl.store(totals_ptr, 0)
-        tl.store(totals_ptr + 1 + experts, ends, mask=experts < E)
-    if task == 0:
-        tl.store(offsets_ptr, 0)
-        tl.store(offsets_ptr + 1 + experts, tl.cumsum(hist, axis=0), mask=experts < E)
-
-    entries = start + tl.arange(0, CHUNK)
-    # An entry belongs to the first expert whose tiles end after it. A binary search finds that one.
-    owners = tl.zeros((CHUNK,), tl.int32)
-    firsts = tl.zeros((CHUNK,), tl.int32)
-    for depth in tl.static_range(1, 16):
-        if hist.shape[0] >> depth > 0:
-            end = tl.gather(ends, owners + ((hist.shape[0] >> depth) - 1), axis=0)
-            firsts = tl.where(end <= entries, end, firsts)
-            owners += tl.where(end <= entries, hist.shape[0] >> depth, 0)
-    packed = tl.where(entries < tl.sum(tiles, axis=0), ((entries - firsts) << 16) + owners, -1)
-    tl.store(tile_maps_ptr + level * map_length + entries, packed, mask=entries < map_length)
+    firsts = write_offsets(tiles, part, tile_offsets_ptr + level * (E + 1), E)
+    map_ptr = tile_maps_ptr + level * ((map_length + 3) // 4 * 4)
+    for tile in tl.range(part, tl.minimum(tl.max(tiles, axis=0), map_length), parts, num_stages=1):
+        # The bounds keep a caller's wrong histogram from writing outside the map.
+        entries = firsts + tile
+        tl.store(
+            map_ptr + entries, (tile << 16) + experts, mask=(tile < tiles) & (entries >= 0) & (entries < map_length)
+        )
+    fill(map_ptr, -1, tl.minimum(tl.maximum(tl.sum(tiles, axis=0), 0), map_length), map_length, part, parts)
 
 
 @triton.jit(do_not_specialize=["map_length"])
@@ -55,8 +65,13 @@ def tables_from_histogram(
     E: tl.constexpr,
     E_PAD: tl.constexpr,
     HEIGHTS: tl.constexpr,
-    CHUNK: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
-    experts = tl.arange(0, E_PAD)
+    await_earlier_kernels(ARCH)
+    experts = expert_ids(E_PAD)
     hist = tl.load(hist_ptr + experts, mask=experts < E, other=0)
-    write_tables(hist, tl.program_id(0), offsets_ptr, tile_offsets_ptr, tile_maps_ptr, map_length, E, HEIGHTS, CHUNK)
+    part, parts, level = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    if level < HEIGHTS:
+        write_tiles(hist, level, part, parts, tile_offsets_ptr, tile_maps_ptr, map_length, E)
+    else:
+        write_offsets(hist, part, offsets_ptr, E)

@@ -8,15 +8,11 @@ from tiletune.core.values import Config, Shape
 from tiletune.kernels.common import DTYPE_AXIS, DTYPES, ROUNDING, ceil_div, power_of_two_from
 from tiletune.kernels.routing.launcher import launch_routing
 from tiletune.kernels.routing.outputs import MOST_EXPERTS
-from tiletune.kernels.routing.reference import routing_torch
-
-MOST_PICKS = 64
-MOST_SLOTS = 2**31 - 2**16
+from tiletune.kernels.routing.reference import route_torch
+from tiletune.kernels.routing.request import MOST_PICKS, MOST_SLOTS, Request, logits_request
 
 _WARPS = [1, 2, 4, 8, 16]
-_BLOCKS: Grid = {"BLOCK": [1, 2, 4, 8, 16, 32, 64, 128], "num_warps": _WARPS, "PLACE_WARPS": [1, 2, 4, 8, 16]}
-# Beyond this, tiles spill from registers and take long to compile.
-_MOST_PER_THREAD = 128
+_BLOCKS: Grid = {"BLOCK": [2, 4, 8, 16, 32, 64, 128, 256], "num_warps": _WARPS, "PLACE_WARPS": _WARPS}
 
 
 def _check_shape(shape: Shape) -> None:
@@ -26,34 +22,53 @@ def _check_shape(shape: Shape) -> None:
         raise ValueError(f"tokens times topk must be at most {MOST_SLOTS}, as slots are int32")
 
 
+def _padded(shape: Shape) -> tuple[int, int, int]:
+    return power_of_two_from(shape["tokens"]), power_of_two_from(shape["experts"]), power_of_two_from(shape["topk"])
+
+
+def _can_pick(shape: Shape, block: int, warps: int) -> bool:
+    """Larger tiles spill from registers and take long to compile, and smaller ones leave threads idle."""
+    _, experts, picks = _padded(shape)
+    threads, logits, table = 32 * warps, block * experts, ceil_div(block * picks, 32) * experts
+    most_keys = 64 if shape["dtype"] == "float32" else 128
+    fits = logits <= threads * most_keys and block * picks <= threads * 4 and table <= min(threads * 32, 8192)
+    return fits and (warps == 1 or logits >= 4 * threads)
+
+
 def _constraint(config: Config, shape: Shape) -> bool:
-    experts, picks = power_of_two_from(shape["experts"]), power_of_two_from(shape["topk"])
-    tokens, capacity = power_of_two_from(shape["tokens"]), 32 * config["num_warps"] * _MOST_PER_THREAD
+    tokens, experts, picks = _padded(shape)
     if config["LAUNCHES"] == 1:
-        return bool(tokens * picks * max(experts, tokens * picks) <= capacity)
-    block = config["BLOCK"]
-    fits = max(block * experts, (block * picks) ** 2) <= capacity and experts <= 32 * config["PLACE_WARPS"] * 64
+        return _can_pick(shape, tokens, config["num_warps"])
+    block, threads = config["BLOCK"], 32 * config["PLACE_WARPS"]
+    slots, counts = block * picks, ceil_div(tokens, block) * experts
+    if block >= tokens or not _can_pick(shape, block, config["num_warps"]) or max(slots, experts // 4) > threads * 4:
+        return False
+    # Small blocks would make the count matrix take more than two bits per logit.
+    is_lean = counts * (2 if config["LAUNCHES"] == 2 else 4) <= max(8192, tokens * experts // 4)
     if config["LAUNCHES"] == 2:
-        # Every block sums the counts of all blocks, which grows with the square of their number.
-        return bool(fits and ceil_div(tokens, block) * experts <= 2**17)
-    # A block has a count per expert, so small blocks of many tokens would need as much scratch as the logits.
-    return bool(fits and (block >= min(8, 8192 // experts, 128 // picks) or tokens <= 1024))
+        # Every block sums the counts of all blocks, in 16 bits.
+        is_quick = counts <= min(threads * 128, 2**14) and threads <= max(32, slots, counts // 8)
+        return bool(is_lean and is_quick and tokens * picks <= 2**16)
+    pays_to_sort = tokens * picks >= 2**16 and slots >= 32
+    return bool(
+        is_lean and counts >= 1024 and threads <= max(32, slots, experts) and (pays_to_sort or not config["SORT"])
+    )
 
 
 def _default(shape: Shape) -> Config:
-    experts, picks = power_of_two_from(shape["experts"]), power_of_two_from(shape["topk"])
-    block = max(1, min(32, 8192 // experts, 128 // picks))
+    """Follows the winners on the H200."""
+    tokens, experts, picks = _padded(shape)
+    if tokens * experts <= 4096 and tokens * picks <= 128:
+        return {"LAUNCHES": 1, "num_warps": max(1, tokens * experts // 1024, tokens * picks // 64)}
+    block = min(max(8, tokens // 32), max(32, 2048 // experts))
+    block = max(1, min(block, 8192 // experts, 256 // picks, 2**16 // (experts * picks)))
     warps = 4 if experts <= 4096 else 16
-    one_launch: Config = {"LAUNCHES": 1, "num_warps": warps}
-    if _constraint(one_launch, shape):
-        return one_launch
-    blocks: Config = {"BLOCK": block, "num_warps": warps, "PLACE_WARPS": warps}
-    if ceil_div(power_of_two_from(shape["tokens"]), block) * experts <= 2**14:
-        return {"LAUNCHES": 2, **blocks, "num_stages": 1}
-    return {"LAUNCHES": 3, **blocks}
+    if ceil_div(tokens, block) * experts <= 2**12 and tokens * picks <= 2**16:
+        return {"LAUNCHES": 2, "BLOCK": block, "num_warps": warps, "PLACE_WARPS": 2 if experts <= 128 else warps}
+    return {"LAUNCHES": 3, "BLOCK": block, "num_warps": warps, "PLACE_WARPS": warps, "SORT": False}
 
 
-def _make_inputs(shape: Shape, device: torch.device) -> tuple[torch.Tensor, int, bool, None, int, int]:
+def _make_inputs(shape: Shape, device: torch.device) -> list[Request]:
     # Real routers favour some experts.
     logits = torch.randn(shape["tokens"], shape["experts"], device=device)
     logits += 0.75 * torch.randn(shape["experts"], device=device)
@@ -62,7 +77,7 @@ def _make_inputs(shape: Shape, device: torch.device) -> tuple[torch.Tensor, int,
         logits = logits.mul_(16).round_().div_(16).clamp_(-3, 5)
     # An odd shape ends in a padding row, so that the check of a finalist covers unused positions too.
     n_rows = max(1, shape["tokens"] - shape["tokens"] % 2)
-    return logits.to(DTYPES[shape["dtype"]]), shape["topk"], shape["sm_first"], None, 1, n_rows
+    return [logits_request(logits.to(DTYPES[shape["dtype"]]), shape["topk"], shape["sm_first"], None, 1, n_rows)]
 
 
 def _bytes(shape: Shape) -> float:
@@ -88,14 +103,14 @@ ROUTING = register(
         check_shape=_check_shape,
         space=[
             {"LAUNCHES": [1], "num_warps": _WARPS},
-            {"LAUNCHES": [2], **_BLOCKS, "num_stages": [1, 3]},
-            {"LAUNCHES": [3], **_BLOCKS},
+            {"LAUNCHES": [2], **_BLOCKS},
+            {"LAUNCHES": [3], **_BLOCKS, "SORT": [False, True]},
         ],
         constraint=_constraint,
         default=_default,
         make_inputs=_make_inputs,
         launch=launch_routing,
-        reference=routing_torch,
+        reference=route_torch,
         tolerance=lambda shape: Tolerance(atol=1e-7, rtol=ROUNDING[shape["dtype"]] + 4e-6),
         bytes=_bytes,
         flops=lambda shape: shape["tokens"] * shape["experts"] * shape["topk"],

@@ -1,7 +1,8 @@
 """SwiGLU over interleaved gate and linear columns."""
 
+from tiletune.kernels.swiglu.activation import swiglu_fn
 from tiletune.kernels.swiglu.operator import swiglu
-from tiletune.kernels.swiglu.precision import PrecisionConfig
+from tiletune.kernels.swiglu.precision import FlexCtx, InFlexData, OutFlexData, PrecisionConfig
 from tiletune.kernels.swiglu.reference import swiglu_torch
 
-__all__ = ["PrecisionConfig", "swiglu", "swiglu_torch"]
+__all__ = ["FlexCtx", "InFlexData", "OutFlexData", "PrecisionConfig", "swiglu", "swiglu_fn", "swiglu_torch"]

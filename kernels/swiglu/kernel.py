@@ -1,15 +1,87 @@
-"""The SwiGLU kernel and its launcher."""
+"""SwiGLU's kernels.
 
-import torch
+Output i comes from inputs 2i and 2i+1 whatever the row length, so they are flat and waste no lanes. A pair is read as
+one integer: splitting a tile of floats would take a trip through shared memory.
+"""
+
 import triton
 import triton.language as tl
 
-from tiletune.core.values import Config
-from tiletune.kernels.common import ceil_div
+from tiletune.kernels.floats import largest, narrow, widen_pairs
+from tiletune.kernels.hardware import await_earlier_kernels
+from tiletune.kernels.swiglu.activation import activate, apply_limit, sigmoid
 
 
 @triton.jit
-def _swiglu(
+def _as_pairs(pointer: tl.tensor) -> tl.tensor:
+    BITS: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
+    return pointer.to(tl.pointer_type(tl.int64 if BITS == 32 else tl.int32 if BITS == 16 else tl.int16))
+
+
+@triton.jit
+def _routed_size(rows_ptr: tl.tensor, size: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    if rows_ptr is not None:
+        size = tl.minimum(tl.load(rows_ptr).to(tl.int64) * columns, size)
+    return size
+
+
+@triton.jit
+def _tiles(
+    pairs_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    count: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    input_scale_ptr: tl.tensor,
+    expected_ptr: tl.tensor,
+    actual_ptr: tl.tensor,
+    checksum_ptr: tl.tensor,
+    INPUT: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    SATURATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEPS: tl.constexpr,
+    STAGES: tl.constexpr,
+    EVICTION: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """One program's share. `count` is None if all its tiles are whole."""
+    if input_scale_ptr is not None:
+        input_scale = tl.load(input_scale_ptr)
+    if expected_ptr is not None:
+        output_scale = 1 / tl.load(expected_ptr)
+    peak, checksum = 0.0, 0
+    for step in tl.range(STEPS, num_stages=STAGES):
+        targets = step * BLOCK + tl.arange(0, BLOCK)
+        inside = None if count is None else targets < count
+        gate, linear = widen_pairs(tl.load(pairs_ptr + targets, mask=inside, eviction_policy=EVICTION), INPUT, ARCH)
+        if input_scale_ptr is not None:
+            gate, linear = gate * input_scale, linear * input_scale
+        y = activate(gate, linear, alpha, limit)
+        stored = y if expected_ptr is None else y * output_scale
+        if SATURATE:
+            stored = tl.clamp(stored, -largest(OUTPUT), largest(OUTPUT), propagate_nan=tl.PropagateNan.ALL)
+        bits = narrow(stored, OUTPUT, ARCH)
+        tl.store(out_ptr.to(tl.pointer_type(bits.dtype)) + targets, bits, mask=inside)
+        y = y if count is None else tl.where(inside, y, 0.0)
+        if actual_ptr is not None:
+            # `tl.max` skips NaN, unless there is nothing else.
+            tile_peak = tl.max(tl.abs(y), axis=0)
+            peak = tl.where(tile_peak > peak, tile_peak, peak)
+        if checksum_ptr is not None:
+            checksum ^= tl.xor_sum(y.to(tl.int32, bitcast=True), axis=0)
+
+    # Neither atomic depends on the order, so every run gives the same bits.
+    if actual_ptr is not None:
+        # Floats that are not negative have the order of their bits.
+        scale = (tl.div_rn(peak, largest(OUTPUT)) + 1e-30).to(tl.int32, bitcast=True)
+        tl.atomic_max(actual_ptr.to(tl.pointer_type(tl.int32)), scale, sem="relaxed")
+    if checksum_ptr is not None:
+        tl.atomic_xor(checksum_ptr.to(tl.pointer_type(tl.int32)), checksum, sem="relaxed")
+
+
+@triton.jit
+def swiglu_forward(
     a_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows_ptr: tl.tensor,
@@ -17,51 +89,76 @@ def _swiglu(
     columns: tl.tensor,
     alpha: tl.tensor,
     limit: tl.tensor,
+    input_scale_ptr: tl.tensor,
+    expected_ptr: tl.tensor,
+    actual_ptr: tl.tensor,
+    checksum_ptr: tl.tensor,
+    INPUT: tl.constexpr,
+    OUTPUT: tl.constexpr,
+    SATURATE: tl.constexpr,
     BLOCK: tl.constexpr,
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
     EVICTION: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> None:
-    # Output i comes from inputs 2i and 2i+1 whatever the row length, so the kernel is flat and wastes no lanes.
-    if rows_ptr is not None:
-        size = tl.minimum(tl.load(rows_ptr).to(tl.int64), size // columns) * columns
-    # A pair is read as one integer: splitting a tile of floats would take a trip through shared memory.
-    DTYPE: tl.constexpr = a_ptr.dtype.element_ty
-    HALF: tl.constexpr = tl.int32 if DTYPE.is_fp32() else tl.int16
-    pairs_ptr = a_ptr.to(tl.pointer_type(tl.int64 if DTYPE.is_fp32() else tl.int32))
+    await_earlier_kernels(ARCH)
     first = tl.program_id(0).to(tl.int64) * (BLOCK * STEPS)
-    for step in tl.range(STEPS, num_stages=STAGES):
-        targets = first + step * BLOCK + tl.arange(0, BLOCK)
-        pairs = tl.load(pairs_ptr + targets, mask=targets < size, eviction_policy=EVICTION)
-        gate = pairs.to(HALF).to(DTYPE, bitcast=True).to(tl.float32)
-        linear = (pairs >> DTYPE.primitive_bitwidth).to(HALF).to(DTYPE, bitcast=True).to(tl.float32)
-        if limit is not None:
-            gate = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
-            linear = tl.clamp(linear, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
-        result = gate / (1 + tl.exp(-alpha * gate)) * (linear + 1)
-        tl.store(out_ptr + targets, result.to(DTYPE), mask=targets < size)
+    left = _routed_size(rows_ptr, size, columns) - first
+    pairs_ptr, out_ptr = _as_pairs(a_ptr) + first, out_ptr + first
+    # Without a mask, loads are wide whatever the size.
+    if left >= BLOCK * STEPS:
+        _tiles(
+            pairs_ptr, out_ptr, None, alpha, limit, input_scale_ptr, expected_ptr, actual_ptr, checksum_ptr,
+            INPUT, OUTPUT, SATURATE, BLOCK, STEPS, STAGES, EVICTION, ARCH,
+        )  # fmt: skip
+    elif left > 0:
+        count = left.to(tl.int32)
+        _tiles(
+            pairs_ptr, out_ptr, count, alpha, limit, input_scale_ptr, expected_ptr, actual_ptr, checksum_ptr,
+            INPUT, OUTPUT, SATURATE, BLOCK, STEPS, 1, EVICTION, ARCH,
+        )  # fmt: skip
 
 
-def launch_swiglu(
-    config: Config, a: torch.Tensor, alpha: float, limit: float | None, rows: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`a` is contiguous, aligned to a pair and not empty. `rows` holds the number of rows to compute."""
-    columns = a.shape[-1] // 2
-    out = a.new_empty((*a.shape[:-1], columns))
-    size = out.numel()
-    _swiglu[(ceil_div(size, config["BLOCK"] * config["STEPS"]),)](
-        a,
-        out,
-        rows,
-        size,
-        columns,
-        alpha,
-        limit,
-        BLOCK=config["BLOCK"],
-        STEPS=config["STEPS"],
-        STAGES=config["num_stages"],
-        EVICTION="evict_first" if config["STREAM"] else "",
-        num_warps=config["num_warps"],
-        enable_fp_fusion=True,
-    )
-    return out
+@triton.jit
+def swiglu_backward(
+    a_ptr: tl.tensor,
+    out_grad_ptr: tl.tensor,
+    a_grad_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    size: tl.tensor,
+    columns: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    input_scale_ptr: tl.tensor,
+    expected_ptr: tl.tensor,
+    FORMAT: tl.constexpr,
+    SATURATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    await_earlier_kernels(ARCH)
+    targets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    routed = targets < _routed_size(rows_ptr, size, columns)
+    pairs = tl.load(_as_pairs(a_ptr) + targets, mask=routed, other=0)
+    raw_gate, raw_linear = widen_pairs(pairs, FORMAT, ARCH)
+    grad = tl.load(out_grad_ptr + targets, mask=routed, other=0)
+    grad = widen_pairs(grad.to(tl.int16), FORMAT, ARCH)[0] if grad.dtype == tl.uint8 else grad.to(tl.float32)
+    input_scale = 1.0 if input_scale_ptr is None else tl.load(input_scale_ptr)
+    output_scale = 1.0 if expected_ptr is None else 1 / tl.load(expected_ptr)
+
+    raw_gate, raw_linear = raw_gate * input_scale, raw_linear * input_scale
+    gate, linear = apply_limit(raw_gate, raw_linear, limit)
+    share = sigmoid(gate, alpha)
+    if SATURATE:
+        grad = tl.where(tl.abs(gate * share * (linear + 1) * output_scale) <= largest(FORMAT), grad, 0.0)
+    grad *= output_scale * input_scale
+    gate_grad = grad * (linear + 1) * share * (1 + alpha * gate * (1 - share))
+    linear_grad = grad * gate * share
+    if limit is not None:
+        gate_grad = tl.where(raw_gate <= limit, gate_grad, 0.0)
+        linear_grad = tl.where(tl.abs(raw_linear) <= limit, linear_grad, 0.0)
+
+    low, high = narrow(gate_grad, FORMAT, ARCH), narrow(linear_grad, FORMAT, ARCH)
+    both = low.to(pairs.dtype) | (high.to(pairs.dtype) << low.dtype.primitive_bitwidth)
+    tl.store(_as_pairs(a_grad_ptr) + targets, tl.where(routed, both, 0), mask=targets < size)

@@ -1,13 +1,17 @@
 """SwiGLU's tuning declaration."""
 
+from typing import Any
+
 import torch
 
 from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core.grids import Grid
 from tiletune.core.values import Config, Shape
-from tiletune.kernels.common import DTYPE_AXIS, DTYPES, ROUNDING
-from tiletune.kernels.swiglu.kernel import launch_swiglu
+from tiletune.kernels.common import ROUNDING, power_of_two_from
+from tiletune.kernels.swiglu.launcher import launch_swiglu
+from tiletune.kernels.swiglu.precision import FORMATS, FP8_NAMES
 from tiletune.kernels.swiglu.reference import swiglu_fp32
+from tiletune.kernels.swiglu.request import Request
 
 _TILES: Grid = {
     "BLOCK": [128, 256, 512, 1024, 2048, 4096, 8192],
@@ -22,13 +26,38 @@ def _constraint(config: Config, shape: Shape) -> bool:
 
 
 def _default(shape: Shape) -> Config:
-    return {"BLOCK": 1024, "STREAM": False, "num_warps": 4, "STEPS": 1, "num_stages": 1}
+    """Follows the winners on the H200. Short programs would wait to be launched, or for their turn at an atomic."""
+    size = power_of_two_from(shape["rows"]) * shape["width"] // 2
+    is_short = shape["tracked"] or FORMATS[shape["dtype"]].itemsize == 1
+    block = 512 if size < 2**19 else 4096 if is_short and size >= 2**21 else 1024
+    return {"BLOCK": block, "STREAM": False, "num_warps": 4, "STEPS": 1, "num_stages": 1}
 
 
-def _make_inputs(shape: Shape, device: torch.device) -> tuple[torch.Tensor, float, float]:
+def _make_inputs(shape: Shape, device: torch.device) -> list[Any]:
+    dtype = FORMATS[shape["dtype"]]
+    drawn = torch.bfloat16 if dtype in FP8_NAMES else dtype
     # Spread widely enough that some values reach the limit.
-    a = torch.randn(shape["rows"], shape["width"], dtype=DTYPES[shape["dtype"]], device=device).mul_(4)
-    return a, 1.702, 7.0
+    a = torch.randn(shape["rows"], shape["width"], dtype=drawn, device=device).mul_(4).to(dtype)
+    request = Request(a, 1.702, 7.0, dtype)
+    if dtype in FP8_NAMES:
+        scale = torch.ones(1, device=device)
+        request = request._replace(input_scale=0.9 * scale, expected_scale=0.15 * scale)
+    return list(request._replace(actual_scale=torch.zeros(1, device=device)) if shape["tracked"] else request)
+
+
+# The tuner takes the request field by field, so that it can tell the one that is written to from the others.
+def _launch(config: Config, *fields: Any) -> torch.Tensor:
+    return launch_swiglu(config, Request(*fields))
+
+
+def _reference(*fields: Any) -> torch.Tensor:
+    return swiglu_fp32(Request(*fields))
+
+
+def _tolerance(shape: Shape) -> Tolerance:
+    # The GPU's exponential and root are approximate, by a few units in fp32's last place.
+    subnormal_step = {"float8_e4m3fn": 2.0**-9, "float8_e5m2": 2.0**-16}.get(shape["dtype"], 1e-6)
+    return Tolerance(atol=subnormal_step, rtol=ROUNDING[shape["dtype"]] + 4e-6)
 
 
 def _suite(*widths: int, rows: tuple[int, ...] = (4, 16, 128, 1024, 8192, 65536)) -> list[Grid]:
@@ -39,7 +68,12 @@ SWIGLU = register(
     Tunable(
         name="swiglu",
         summary="SwiGLU over interleaved gate and linear columns",
-        axes=[Axis("rows", ranged=True, bucketed=True), Axis("width", ranged=True, multiple_of=2), DTYPE_AXIS],
+        axes=[
+            Axis("rows", ranged=True, bucketed=True),
+            Axis("width", ranged=True, multiple_of=2),
+            Axis("dtype", "dtype", choices=tuple(FORMATS)),
+            Axis("tracked", "bool", default=False),
+        ],
         space=[
             {**_TILES, "STEPS": [1], "num_stages": [1]},
             {**_TILES, "STEPS": [2, 4], "num_stages": [1, 2, 3]},
@@ -47,16 +81,24 @@ SWIGLU = register(
         constraint=_constraint,
         default=_default,
         make_inputs=_make_inputs,
-        launch=launch_swiglu,
-        reference=swiglu_fp32,
-        # The GPU's exponential and division are approximate, by a few units in fp32's last place.
-        tolerance=lambda shape: Tolerance(atol=1e-6, rtol=ROUNDING[shape["dtype"]] + 4e-6),
-        bytes=lambda shape: 1.5 * shape["rows"] * shape["width"] * DTYPES[shape["dtype"]].itemsize,
+        launch=_launch,
+        reference=_reference,
+        tolerance=_tolerance,
+        mutates=[Request._fields.index("actual_scale")],
+        bytes=lambda shape: 1.5 * shape["rows"] * shape["width"] * FORMATS[shape["dtype"]].itemsize,
         flops=lambda shape: 4.5 * shape["rows"] * shape["width"],
         suites={
             "tiny": [{"rows": [4, 16], "width": [64], "dtype": ["float32"]}],
             "starter": _suite(5760, rows=(128, 1024, 8192)),
             "gpt-oss": _suite(5760),
+            "fp8": [
+                {
+                    "rows": [128, 1024, 8192, 65536],
+                    "width": [5760],
+                    "dtype": ["float8_e4m3fn"],
+                    "tracked": [False, True],
+                }
+            ],
             "qwen3-moe": _suite(1536, 3072),
             "deepseek-v3": _suite(4096),
             "mixtral": _suite(28672, 32768, rows=(2, 16, 128, 1024, 8192)),

@@ -2,15 +2,17 @@ import random
 
 import torch
 
-from tiletune.kernels.common import DTYPE_NAMES, ROUNDING
+from tiletune.kernels.common import ROUNDING
 from tiletune.tuner.checking import poisoned_allocations
 from tiletune.tuner.nests import leaves
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+SEEDS = range(48 if torch.cuda.is_available() else 24)
 
 
 def rounding(dtype):
-    return ROUNDING[DTYPE_NAMES[dtype]] + 4e-6
+    return ROUNDING[str(dtype).removeprefix("torch.")] + 4e-6
 
 
 def poisoned(function, *args, **kwargs):

@@ -8,6 +8,11 @@ import triton
 
 from tests.kernels.common import sample_configs
 from tiletune.client.registry import load_kernels
+from tiletune.kernels.routing import gradient
+from tiletune.kernels.routing.launcher import launch_routing, launch_tables
+from tiletune.kernels.routing.request import logits_request, picks_request
+from tiletune.kernels.swiglu.launcher import launch_backward, launch_swiglu
+from tiletune.kernels.swiglu.request import Request
 from tiletune.tuner.compiling import Compiler, Target, aim_at, watch_launches
 
 TARGETS = {"sm_90": Target("cuda", 90, 32), "sm_80": Target("cuda", 80, 32), "gfx942": Target("hip", "gfx942", 64)}
@@ -15,6 +20,7 @@ PRODUCT = {"m": 256, "n": 256, "k": 256, "density": 0.5}
 SHAPES = [
     ("swiglu", {"rows": 128, "width": 5760, "dtype": "bfloat16"}),
     ("swiglu", {"rows": 3, "width": 14, "dtype": "float32"}),
+    ("swiglu", {"rows": 128, "width": 5760, "dtype": "float8_e4m3fn", "tracked": True}),
     ("ceiling_copy", {"size": 4096}),
     ("routing", {"tokens": 3, "experts": 160, "topk": 6, "dtype": "float32", "sm_first": True}),
     ("routing", {"tokens": 1024, "experts": 128, "topk": 4, "dtype": "bfloat16"}),
@@ -38,19 +44,39 @@ def main(target):
                 tunable.launch(config, *inputs)
             verdicts = [compiler.compile(request) for request in planned.requests]
             from_cache.clear()
-            launch_without_a_gpu(tunable, config, inputs)
+            without_a_gpu(tunable.launch, config, *inputs)
             report.append(
                 {"kernel": name, "axes": axes, "default": number == 0, "verdicts": verdicts, "cached": [*from_cache]}
             )
+    compile_the_options()
     print(json.dumps(report))
 
 
-def launch_without_a_gpu(tunable, config, inputs):
+def compile_the_options():
+    """What no tuning input reaches. A kernel that does not compile raises."""
+    logits, ids, n_rows = torch.empty(24, 5).half().T, torch.empty(5, 3).long(), torch.empty(1).int()
+    for request in (
+        logits_request(logits, 3, False, None, 2, n_rows),
+        logits_request(logits, 3, True, ids, 2, None),
+        picks_request(logits[:, :3], ids, 24, 3),
+    ):
+        outputs = without_a_gpu(launch_routing, {"LAUNCHES": 1, "num_warps": 2}, request)
+        if request.weights != "given":
+            without_a_gpu(gradient.launch_backward, request, outputs.gates, outputs.positions, outputs.offsets)
+    without_a_gpu(launch_tables, outputs.hist, 15)
+    for dtype in (torch.float16, torch.float8_e5m2):
+        request = Request(torch.empty(3, 8, dtype=dtype), 1.0, None, dtype, True, n_rows, *torch.empty(4, 1))
+        config = {"BLOCK": 256, "STREAM": True, "num_warps": 2, "STEPS": 2, "num_stages": 2}
+        without_a_gpu(launch_backward, request, without_a_gpu(launch_swiglu, config, request))
+
+
+def without_a_gpu(launch, *arguments):
     """Triton's own path from arguments to a binary."""
     run = triton.JITFunction.run
     triton.JITFunction.run = lambda *args, **kwargs: run(*args, **{**kwargs, "warmup": True})
-    tunable.launch(config, *inputs)
+    result = launch(*arguments)
     triton.JITFunction.run = run
+    return result
 
 
 if __name__ == "__main__":

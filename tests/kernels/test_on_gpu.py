@@ -14,12 +14,6 @@ pytestmark = pytest.mark.gpu
 
 PRODUCT = {"m": 512, "n": 768, "k": 1024, "density": 0.3, "batch": 3}
 AWKWARD = [
-    ("swiglu", {"rows": 1021, "width": 2878, "dtype": "bfloat16"}),
-    ("swiglu", {"rows": 77, "width": 5760, "dtype": "float32"}),
-    ("routing", {"tokens": 13, "experts": 160, "topk": 6, "dtype": "float32"}),
-    ("routing", {"tokens": 1999, "experts": 384, "topk": 6, "dtype": "bfloat16", "sm_first": True}),
-    ("routing", {"tokens": 70001, "experts": 128, "topk": 4, "dtype": "float16"}),
-    ("routing", {"tokens": 4097, "experts": 8, "topk": 2, "dtype": "bfloat16"}),
     ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 16, "dtype": "bfloat16", "k": 1001, "trans_c": True}),
     ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 64, "dtype": "float16", "trans_b": True}),
     ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 32, "dtype": "float32", "tf32": True}),
@@ -47,15 +41,37 @@ def test_sampled_configs_pass_on_awkward_shapes_with_the_same_bits_each_time(dev
         assert find_difference(first, second, type(tunable.tolerance(shape))(0, 0)) is None, config
 
 
-@pytest.mark.parametrize("warps", [1, 2, 4, 8, 16])
-@pytest.mark.parametrize(("experts", "k"), [(32, 4), (8, 2), (128, 4), (24, 3)])
-def test_one_launch_routing_in_every_register_layout(device, warps, experts, k):
-    config, tunable = {"LAUNCHES": 1, "num_warps": warps}, find_kernel("routing")
-    for tokens in (2, 7, 17, 33):
-        logits = torch.randn(tokens, experts, device=device)
-        if tunable.allows(config, {"tokens": tokens, "experts": experts, "topk": k}):
-            result = poisoned(routing, logits, k, simulated_ep=2, config=config)
-            assert_same_leaves(result, routing_torch(logits, k, simulated_ep=2))
+def test_one_expert_may_get_all_the_slots_that_two_launches_allow(device):
+    logits, ids = torch.randn(16384, 8, device=device), torch.full((16384, 4), 5, device=device)
+    config = {"LAUNCHES": 2, "BLOCK": 64, "num_warps": 4, "PLACE_WARPS": 4}
+    assert_same_leaves(routing(logits, 4, expt_indx=ids, config=config), routing_torch(logits, 4, expt_indx=ids))
+
+
+def test_a_chain_of_early_launches_waits_for_its_inputs(device):
+    """Each kernel may start while the one before it ends, and gets memory that the one before that still used."""
+
+    def chain(route, activate):
+        logits, results = start, []
+        for _ in range(20):
+            data, gather, _ = route(logits, 4)
+            results.append(gather.dst_indx)
+            wide = logits[:, order].repeat_interleave(2, dim=1)
+            logits = activate(activate(wide.repeat(1, 2), 1.0, precision), 1.0, precision, data)[:, :128] + start
+        return torch.stack(results)
+
+    def waited_for(function):
+        return lambda *arguments: (torch.cuda.synchronize(), function(*arguments), torch.cuda.synchronize())[1]
+
+    start, order = torch.randn(5000, 128, device=device).bfloat16(), torch.randperm(128, device=device)
+    precision = PrecisionConfig(2.0)
+    expected, graph = chain(waited_for(routing), waited_for(swiglu)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = chain(routing, swiglu)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(20):
+            graph.replay()
+            assert torch.equal(replayed, expected)
+        assert torch.equal(chain(routing, swiglu), expected)
 
 
 def test_first_launches_inside_graph_capture(device):
@@ -76,7 +92,18 @@ def test_more_than_2_to_the_31_elements(device):
     if torch.cuda.get_device_properties(device).total_memory < 32 * 2**30:
         pytest.skip("needs 32 GiB of GPU memory")
     a, precision = torch.randn(80_000, 36_864, dtype=torch.bfloat16, device=device), PrecisionConfig(7.0)
-    torch.testing.assert_close(swiglu(a, 1.702, precision)[-64:], swiglu_torch(a[-64:], 1.702, precision))
+    whole, tail = a.detach().requires_grad_(), a[-64:].detach().requires_grad_()
+    found, expected = swiglu(whole, 1.702, precision), swiglu_torch(tail, 1.702, precision)
+    torch.testing.assert_close(found[-64:], expected)
+    found.backward(found.detach())
+    expected.backward(found[-64:].detach())
+    torch.testing.assert_close(whole.grad[-64:], tail.grad)
+    del whole, found
+
+    # The output alone has more than 2^31 elements.
+    eight_bit = a.view(torch.uint8).bitwise_and(0xB7).view(torch.float8_e4m3fn)
+    found, expected = swiglu(eight_bit, 1.702, precision)[-64:], swiglu_torch(eight_bit[-64:], 1.702, precision)
+    torch.testing.assert_close(found.float(), expected.float(), rtol=2**-3, atol=2**-9)
 
     logits = a[:, :128]
     assert_same_leaves(routing(logits, 4), routing_torch(logits, 4))

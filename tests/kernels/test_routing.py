@@ -1,32 +1,53 @@
 import gzip
 import json
+import random
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.kernels.common import DTYPES, assert_same_leaves, poisoned
-from tiletune.kernels.routing import compute_expt_data, compute_expt_data_torch, routing, routing_torch
+from tests.kernels.common import DTYPES, SEEDS, assert_same_leaves, poisoned, rounding, sample_configs
+from tiletune.kernels.routing import (
+    compute_expt_data,
+    compute_expt_data_torch,
+    routing,
+    routing_from_bitmatrix,
+    routing_torch,
+)
+from tiletune.kernels.routing.launcher import launch_routing
+from tiletune.kernels.routing.outputs import assemble
+from tiletune.kernels.routing.request import logits_request
 from tiletune.kernels.routing.tuning import ROUTING
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 # Outputs of `triton_kernels.routing`, on logits with many ties.
 VECTORS = json.loads(gzip.decompress((Path(__file__).parents[1] / "data" / "routing.json.gz").read_bytes()))
-ONE_LAUNCH = {"LAUNCHES": 1, "num_warps": 16}
-TWO_LAUNCHES = {"LAUNCHES": 2, "BLOCK": 16, "num_warps": 4, "PLACE_WARPS": 4, "num_stages": 1}
-THREE_LAUNCHES = {"LAUNCHES": 3, "BLOCK": 8, "num_warps": 4, "PLACE_WARPS": 4}
-ALGORITHMS = [ONE_LAUNCH, TWO_LAUNCHES, THREE_LAUNCHES]
+ONE_LAUNCH = {"LAUNCHES": 1, "num_warps": 8}
+TWO_LAUNCHES = {"LAUNCHES": 2, "BLOCK": 32, "num_warps": 4, "PLACE_WARPS": 2}
+THREE_LAUNCHES = {"LAUNCHES": 3, "BLOCK": 16, "num_warps": 2, "PLACE_WARPS": 4, "SORT": False}
+EXAMPLE = [[1.0, 3, 2, 0], [5, 5, 5, 5], [0, 1, 0, 4]]
+
+
+def launched(config, logits, k, sm_first=False, expt_indx=None, simulated_ep=1, n_rows=None):
+    """Past the constraints, which offer each algorithm only at the sizes where it can win."""
+    request = logits_request(logits, k, sm_first, expt_indx, simulated_ep, n_rows)
+    return assemble(poisoned(launch_routing, config, request), k, request.busiest())
 
 
 def every_way(logits, k, **options):
-    """The reference's result, then that of each algorithm that suits the shape."""
-    shape = ROUTING.spec.shape({"tokens": len(logits), "experts": logits.shape[1], "topk": k, "dtype": logits.dtype})
+    """The reference's result, the public function's, then each algorithm's."""
     yield routing_torch(logits, k, **options)
-    for config in [config for config in ALGORITHMS if ROUTING.allows(config, shape)] or [None]:
-        yield poisoned(routing, logits, k, **options, config=config)
+    yield poisoned(routing, logits, k, **options)
+    if logits.shape[1] <= 256 and k <= 8:
+        for config in [TWO_LAUNCHES, THREE_LAUNCHES, *[ONE_LAUNCH] * (len(logits) <= 32)]:
+            yield launched(config, logits, k, **options)
+
+
+def gradient(function, scores, incoming, *arguments, **options):
+    scores = scores.detach().requires_grad_()
+    gates = function(scores, *arguments, **options)[0].gate_scal
+    return poisoned(torch.autograd.grad, gates, scores, incoming)[0]
 
 
 def assert_all_agree(logits, k, **options):
@@ -55,7 +76,7 @@ def test_recorded_outputs_of_the_peer(device, case):
 
 
 def test_given_experts_with_simulated_parallelism(device):
-    logits = torch.tensor([[1.0, 3, 2, 0], [5, 5, 5, 5], [0, 1, 0, 4]], device=device)
+    logits = torch.tensor(EXAMPLE, device=device)
     ids = torch.tensor([[3, 0], [2, 1], [1, 0]], device=device, dtype=torch.int16)
     for data, gather, _ in every_way(logits, 2, expt_indx=ids, simulated_ep=2):
         assert gather.src_indx.tolist() == [0, 5, 2, 4, -1, -1]
@@ -64,32 +85,110 @@ def test_given_experts_with_simulated_parallelism(device):
         assert (data.n_expts_tot, data.n_expts_act, data.n_blocks(50, 16)) == (2, 2, 5)
 
 
-@settings(max_examples=20)
-@given(data=st.data())
-def test_any_sizes_strides_and_options(device, data):
-    parts = data.draw(st.sampled_from([1, 1, 2]))
-    tokens, experts = data.draw(st.integers(1, 70)), parts * data.draw(st.integers(1, 40))
-    k, dtype = data.draw(st.integers(1, min(experts, 7))), data.draw(st.sampled_from(DTYPES))
-    logits = (torch.randint(-6, 6, (tokens, experts), device=device) / 2).to(dtype)
-    if data.draw(st.booleans()):
-        logits = logits.T.contiguous().T
-    options = {"sm_first": data.draw(st.booleans()), "simulated_ep": parts}
-    if data.draw(st.booleans()):
-        options["expt_indx"] = torch.randint(-1, experts + 1, (tokens, k), device=device)
-        options["expt_indx"][:, -1].clamp_(0, experts - 1)
-    n_rows = data.draw(st.none() | st.integers(0, tokens + 1))
-    as_tensor = n_rows is not None and data.draw(st.booleans())
-    options["n_rows"] = torch.tensor([n_rows], dtype=torch.int32, device=device) if as_tensor else n_rows
-    assert_all_agree(logits, k, **options)
+def random_case(seed, device):
+    """Logits on a coarse grid, so that many tie."""
+    chance = random.Random(seed)
+    parts, dtype = chance.choice([1, 1, 2, 3]), DTYPES[seed % 3]
+    tokens = chance.randint(1, chance.choice([4, 70, 3000 if device.type == "cuda" else 70]))
+    experts = parts * chance.randint(1, chance.choice([6, 50]))
+    k = chance.randint(1, min(experts, 9))
+    logits = (torch.randint(-6, 6, (2 * tokens, experts + 1), device=device) / 2).to(dtype)
+    logits = chance.choice([logits[::2, 1:].contiguous(), logits[::2, 1:], logits[::2, 1:].T.contiguous().T])
+    options = {"sm_first": seed % 2 == 1, "simulated_ep": parts}
+    if seed % 4 >= 2:
+        ids = torch.randint(-1, experts + 1, (k, tokens), device=device).T
+        options["expt_indx"] = ids.to(chance.choice([torch.int16, torch.int32, torch.int64]))
+    if chance.random() < 0.5:
+        n_rows = chance.randint(0, tokens + 1)
+        logits[n_rows:] = torch.nan
+        options["n_rows"] = chance.choice([n_rows, torch.tensor([n_rows], dtype=torch.int32, device=device)])
+    return logits, k, options
 
 
-@pytest.mark.parametrize(("experts", "k"), [(160, 6), (384, 6), (64, 64), (1, 1), (32767, 2)])
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_sizes_strides_ties_options_and_configs(device, seed):
+    torch.manual_seed(seed)
+    logits, k, options = random_case(seed, device)
+    expected = routing_torch(logits, k, **options)
+    axes = {"tokens": len(logits), "experts": logits.shape[1], "topk": k, "dtype": logits.dtype}
+    for config in sample_configs(ROUTING, 1, **axes):
+        assert_same_leaves(poisoned(routing, logits, k, **options, config=config), expected)
+    assert_same_leaves(launched(THREE_LAUNCHES | {"BLOCK": 32}, logits, k, **options), expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_gradient_matches_autograd_of_the_reference(device, seed):
+    torch.manual_seed(seed)
+    logits, k, options = random_case(seed, device)
+    incoming = torch.randn(len(logits) * k, device=device).to(logits.dtype)
+    found, expected = (gradient(each, logits, incoming, k, **options) for each in (routing, routing_torch))
+    # With sm_first, autograd rounds a repeated id's summed gradient to the dtype on its way.
+    is_rounded = options["sm_first"] and "expt_indx" in options
+    atol = 2 * rounding(logits.dtype) if is_rounded else 2e-6
+    torch.testing.assert_close(found, expected, rtol=rounding(logits.dtype), atol=atol)
+    assert not found[int(options.get("n_rows", len(logits))) :].any()
+
+
+@pytest.mark.parametrize("function", [routing, routing_torch])
+def test_a_known_gradient(device, function):
+    found = gradient(function, torch.tensor(EXAMPLE, device=device), torch.arange(1.0, 7, device=device), 2)
+    expected = [[0, -0.5898, 0.5898, 0], [-0.5, 0.5, 0, 0], [0, -0.0904, 0, 0.0904]]
+    torch.testing.assert_close(found.cpu(), torch.tensor(expected), rtol=0, atol=1e-4)
+
+
+def test_sorted_stores_and_a_scan_in_several_steps(device, monkeypatch):
+    _ = ROUTING.build  # It is hashed once, so before the change.
+    monkeypatch.setattr("tiletune.kernels.routing.launcher.SCAN_WARPS", 1)
+    monkeypatch.setattr("tiletune.kernels.routing.launcher.LONGEST_RUN", 2)
+    logits = torch.randn(37, 11, device=device)
+    result = launched(THREE_LAUNCHES | {"BLOCK": 4, "SORT": True}, logits, 3, n_rows=35)
+    assert_same_leaves(result, routing_torch(logits, 3, n_rows=35))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_routers_own_picks_are_sorted_with_their_weights_unchanged(device, dtype):
+    weights = torch.tensor([[0.5, 7, 1], [-2, 0.25, 3]], device=device, dtype=dtype).T
+    ids = torch.tensor([[3, 0], [-1, 3], [1, 1]], device=device, dtype=torch.int16)
+    data, gather, _ = poisoned(routing_from_bitmatrix, None, weights, ids, 4, 2)
+    assert (gather.src_indx.tolist(), gather.dst_indx.tolist()) == ([1, 4, 5, 0, 3, -1], [3, 0, -1, 4, 1, 2])
+    assert (data.gate_scal.tolist(), data.expt_hist.tolist()) == ([-2, 1, 3, 0.5, 0.25, 0], [1, 2, 0, 2])
+    assert_same_leaves(data.expt_data, compute_expt_data_torch(data.expt_hist, 4, 6))
+    incoming = torch.arange(1, 7, device=device, dtype=dtype)
+    found = gradient(lambda scores: routing_from_bitmatrix(None, scores, ids, 4, 2), weights, incoming)
+    assert found.tolist() == [[4, 1], [0, 5], [2, 3]]
+
+
+def test_its_own_picks_give_what_routing_gave(device):
+    logits = torch.randn(301, 40, device=device)
+    values, ids = logits.topk(6)
+    ids, order = ids.sort()
+    found = poisoned(routing_from_bitmatrix, None, values.softmax(1).gather(1, order), ids, 40, 6)
+    assert_same_leaves(found, routing_torch(logits, 6))
+
+
+@pytest.mark.parametrize(("experts", "k"), [(160, 6), (384, 6), (64, 64), (1, 1), (32767, 2), (9000, 33)])
 def test_unusual_expert_counts(device, experts, k, monkeypatch):
-    if device.type == "cpu" and experts > 1024:
-        # The interpreter would take a minute over 8,192 narrow programs.
+    if device.type == "cpu":
         _ = ROUTING.build  # It is hashed once, so before the change.
-        monkeypatch.setattr("tiletune.kernels.routing.launcher.SCAN_COLUMNS", 128)
-    assert_all_agree(torch.randn(5, experts, device=device).half(), k)
+        monkeypatch.setattr("tiletune.kernels.routing.launcher.MOST_SCANNERS", 2)
+    logits = torch.randn(3, experts, device=device).half()
+    assert_all_agree(logits, k)
+    assert_all_agree(logits, k, expt_indx=torch.randint(max(experts - 5, 0), experts, (3, k), device=device))
+    found, expected = (
+        gradient(each, logits, logits[0, :1] + torch.arange(3 * k).to(logits) / 64, k)
+        for each in (routing, routing_torch)
+    )
+    torch.testing.assert_close(found, expected, rtol=rounding(logits.dtype), atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_pattern_ranks_against_its_neighbours(device, dtype):
+    patterns = torch.arange(-(2**15), 2**15, device=device).short()
+    if device.type == "cpu":
+        patterns = patterns[((patterns & 0x7F) < 2) | ((patterns & 0x7F) == 0x7F)]
+    logits = torch.stack([patterns + 1, patterns, patterns ^ -(2**15), patterns - 1], dim=1).view(dtype)
+    for k in (1, 3):
+        assert torch.equal(routing(logits, k)[1].src_indx, routing_torch(logits, k)[1].src_indx)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -106,6 +205,7 @@ def test_zero_tokens(device):
     result = poisoned(routing, logits, 2)
     assert_same_leaves(result, routing_torch(logits, 2))
     assert result[0].expt_data.token_offs_raw.tolist() == [0] * 7
+    assert gradient(routing, logits, logits.flatten(), 2).shape == (0, 6)
 
 
 @pytest.mark.parametrize("function", [compute_expt_data, compute_expt_data_torch])
@@ -116,6 +216,11 @@ def test_tables_of_a_histogram(device, function):
     assert tables.block_pid_map[16].tolist() == [0, 65536, 2, 65538, 131074]
     assert tables.block_pid_map[32].tolist() == [0, 2, 65538, -1, -1]
     assert function(None, 3, 50).token_offs_pad is None
+
+
+def test_a_histogram_of_more_slots_than_declared_writes_no_map_over_another(device):
+    tables = poisoned(compute_expt_data, torch.tensor([900, 0, 33], device=device), 3, 50)
+    assert [each.tolist() for each in tables.block_pid_map.values()] == [[65536 * i for i in range(5)]] * 4
 
 
 def test_a_tile_map_that_could_overflow_is_left_out(device):
@@ -141,3 +246,17 @@ def test_a_tile_map_that_could_overflow_is_left_out(device):
 def test_bad_arguments_are_named(device, arguments, message):
     with pytest.raises(ValueError, match=message):
         routing(torch.randn(3, 6, device=device), **{"n_expts_act": 2, **arguments})
+
+
+def test_bad_picks_and_types_are_named(device):
+    weights, ids = torch.rand(3, 2, device=device), torch.zeros(3, 2, dtype=torch.int32, device=device)
+    with pytest.raises(ValueError, match=r"expt_scal must have shape \[tokens, 3\]"):
+        routing_from_bitmatrix(None, weights, ids, 4, 3)
+    with pytest.raises(ValueError, match=r"expt_indx must have shape \(3, 2\)"):
+        routing_from_bitmatrix(None, weights, ids[:2], 4, 2)
+    with pytest.raises(TypeError, match="expt_indx must be a tensor"):
+        routing_from_bitmatrix(None, weights, None, 4, 2)
+    with pytest.raises(TypeError, match="n_expts_act must be an integer, not float"):
+        routing(weights, 1.0)
+    with pytest.raises(ValueError, match="logits is on device meta"):
+        routing(weights.to("meta"), 1)

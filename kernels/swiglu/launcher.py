@@ -1,0 +1,59 @@
+"""Allocates SwiGLU's results and launches its kernels. Inputs are not empty."""
+
+import torch
+
+from tiletune.core.values import Config
+from tiletune.kernels.common import ceil_div
+from tiletune.kernels.hardware import launch_options
+from tiletune.kernels.swiglu.kernel import swiglu_backward, swiglu_forward
+from tiletune.kernels.swiglu.precision import FORMAT_NAMES
+from tiletune.kernels.swiglu.request import Request
+
+BACKWARD_BLOCK = 1024
+
+
+def allocate(request: Request) -> torch.Tensor:
+    *leading, width = request.a.shape
+    return request.a.new_empty((*leading, width // 2), dtype=request.written)
+
+
+def launch_swiglu(config: Config, request: Request) -> torch.Tensor:
+    a, alpha, limit, written, saturate, rows, *scales = request
+    out = allocate(request)
+    size, block, steps = out.numel(), config["BLOCK"], config["STEPS"]
+    swiglu_forward[(ceil_div(size, block * steps),)](
+        *(_readable(a), _untyped(out), rows, size, None if rows is None else out.shape[-1], alpha, limit, *scales),
+        *(FORMAT_NAMES[a.dtype], FORMAT_NAMES[written], saturate and written.itemsize > 1),
+        *(block, steps, config["num_stages"], "evict_first" if config["STREAM"] else ""),
+        num_warps=config["num_warps"],
+        # The checksum must not depend on which operations the compiler fuses for a config.
+        enable_fp_fusion=False,
+        **launch_options(a.device),
+    )
+    return out
+
+
+def launch_backward(request: Request, out_grad: torch.Tensor) -> torch.Tensor:
+    a, size = request.a, out_grad.numel()
+    a_grad = a.new_empty(a.shape)
+    swiglu_backward[(ceil_div(size, BACKWARD_BLOCK),)](
+        *(_readable(a), _readable(out_grad), _untyped(a_grad), request.rows, size, out_grad.shape[-1]),
+        *(request.alpha, request.limit, request.input_scale, request.expected_scale, FORMAT_NAMES[a.dtype]),
+        *(request.saturate or a.itemsize == 1, BACKWARD_BLOCK),
+        enable_fp_fusion=True,
+        **launch_options(a.device),
+    )
+    return a_grad
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, and aligned to a pair."""
+    tensor = _untyped(tensor)
+    if not tensor.is_contiguous() or tensor.data_ptr() % (2 * tensor.itemsize):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+def _untyped(tensor: torch.Tensor) -> torch.Tensor:
+    """Triton refuses an fp8 argument on a GPU that lacks the format."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

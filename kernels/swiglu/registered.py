@@ -1,0 +1,95 @@
+"""Runs a request: directly, or through an operator that autograd and `torch.compile` know."""
+
+from typing import Any
+
+import torch
+
+from tiletune.client.runtime import launch
+from tiletune.core.values import Config
+from tiletune.kernels.common import check_launchable, on_device_of
+from tiletune.kernels.registered import config_text, needs_operator, read_config, wants_gradient
+from tiletune.kernels.swiglu.launcher import allocate, launch_backward
+from tiletune.kernels.swiglu.precision import FORMAT_NAMES
+from tiletune.kernels.swiglu.request import Request
+from tiletune.kernels.swiglu.tuning import SWIGLU
+
+_REQUEST = (
+    "Tensor a, float alpha, float? limit, ScalarType written, bool saturate, "
+    "Tensor? rows, Tensor? input_scale, Tensor? expected_scale"
+)
+
+
+def activate(request: Request, config: Config | None) -> torch.Tensor:
+    if not needs_operator(request.a):
+        return _activate(request, config)
+    text = config_text(config)
+    if request.is_tracked():
+        out: torch.Tensor = _swiglu_tracked(request.a.detach(), *request[1:], text)
+        # An operator that writes to an argument can have no gradient, so then both run.
+        if not wants_gradient(request.a):
+            return out
+    out = _swiglu(*request[:-2], text)
+    return out
+
+
+def _activate(request: Request, config: Config | None) -> torch.Tensor:
+    a = request.a
+    check_launchable("a", a)
+    if (size := a.numel()) == 0:
+        return allocate(request)
+    width = a.shape[-1]
+    shape = {"rows": size // width, "width": width, "dtype": FORMAT_NAMES[a.dtype], "tracked": request.is_tracked()}
+    with on_device_of(a):
+        out: torch.Tensor = launch(SWIGLU, shape, a.device, config, *request)
+    return out
+
+
+def _run(*arguments: Any) -> torch.Tensor:
+    return _activate(Request(*arguments[:-1]), read_config(arguments[-1]))
+
+
+def _fake(*arguments: Any) -> torch.Tensor:
+    return allocate(Request(*arguments[:-1]))
+
+
+_swiglu = torch.library.custom_op(
+    "tiletune::swiglu", _run, mutates_args=(), schema=f"({_REQUEST}, str? config) -> Tensor"
+)
+_swiglu.register_fake(_fake)
+_swiglu_tracked = torch.library.custom_op(
+    "tiletune::swiglu_tracked",
+    _run,
+    mutates_args=("actual_scale", "checksum"),
+    schema=f"({_REQUEST}, Tensor(a!)? actual_scale, Tensor(b!)? checksum, str? config) -> Tensor",
+)
+_swiglu_tracked.register_fake(_fake)
+
+
+@torch.library.custom_op(
+    "tiletune::swiglu_backward", mutates_args=(), schema=f"(Tensor out_grad, {_REQUEST}) -> Tensor"
+)
+def _swiglu_backward(out_grad: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    request = Request(*arguments)
+    if out_grad.numel() == 0:
+        return request.a.new_empty(request.a.shape)
+    with on_device_of(out_grad):
+        return launch_backward(request, out_grad)
+
+
+@_swiglu_backward.register_fake
+def _fake_backward(out_grad: torch.Tensor, a: torch.Tensor, *_: Any) -> torch.Tensor:
+    return a.new_empty(a.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.scalars = inputs[1:5]
+    ctx.save_for_backward(inputs[0], *inputs[5:-1])
+
+
+def _differentiate(ctx: Any, out_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    a, *tensors = ctx.saved_tensors
+    others = [*ctx.scalars, *tensors]
+    return _swiglu_backward(out_grad, a, *others), *[None] * (len(others) + 1)
+
+
+_swiglu.register_autograd(_differentiate, setup_context=_remember)

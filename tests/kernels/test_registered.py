@@ -1,0 +1,111 @@
+"""Routing and SwiGLU as operators of torch."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.kernels.common import assert_same_leaves
+from tiletune.kernels.routing import compute_expt_data, routing, routing_from_bitmatrix
+from tiletune.kernels.routing.request import logits_request, picks_request
+from tiletune.kernels.swiglu import FlexCtx, InFlexData, OutFlexData, PrecisionConfig, swiglu
+from tiletune.tuner.nests import tensors
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture
+def backend(device):
+    """On the CPU, Inductor would spend most of a minute in the C++ compiler."""
+    torch.compiler.reset()
+    return CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
+
+
+def calls(device):
+    ops, one = torch.ops.tiletune, torch.ones(1, device=device)
+    logits, ids = torch.randn(6, 3, device=device).T.requires_grad_(), torch.randint(-1, 6, (3, 2), device=device)
+    request, positions = logits_request(logits.detach(), 2, True, None, 1, None), torch.arange(6, device=device).int()
+    a = torch.randn(3, 4, device=device)
+    options = (1.702, 1.0, a.dtype, True, 3 * one.int(), 2 * one, 3 * one)
+    return {
+        "routing": (ops.routing, *logits_request(logits, 2, False, None, 2, one.int()), None),
+        "routing of given ids": (ops.routing, *logits_request(logits, 2, True, ids, 1, 2), None),
+        "routing of given picks": (
+            ops.routing,
+            *picks_request(torch.rand_like(ids, dtype=a.dtype).requires_grad_(), ids, 6, 2),
+            None,
+        ),
+        "routing_backward": (
+            ops.routing_backward,
+            positions.float(),
+            positions,
+            torch.arange(7).to(positions),
+            *request,
+        ),
+        "expert_tables": (ops.expert_tables, positions, 15),
+        "swiglu": (ops.swiglu, a.clone().requires_grad_(), *options, None),
+        "swiglu_tracked": (ops.swiglu_tracked, a, *options, 0 * one, one.int(), None),
+        "swiglu_backward": (ops.swiglu_backward, a[:, :2].clone(), a, *options),
+    }
+
+
+@pytest.mark.parametrize("name", calls(torch.device("cpu")))
+def test_opcheck(device, name):
+    operator, *arguments = calls(device)[name]
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def layer(logits, a, n_rows):
+    routed = routing(logits, 2, n_rows=n_rows)
+    y = swiglu(a, 1.702, PrecisionConfig(7.0), routed[0])
+    return routed, torch.where(routed[1].src_indx[:, None] >= 0, y, 0) + routed[0].gate_scal[:, None]
+
+
+def test_one_graph_serves_every_bucket_forward_and_backward(device, backend):
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    for tokens in (3, 5, 9, 40, 130):
+        inputs = [torch.randn(size, device=device, requires_grad=True) for size in [(tokens, 8), (2 * tokens, 14)]]
+        found, expected = compiled(*inputs, tokens - 1), layer(*inputs, tokens - 1)
+        assert_same_leaves(found, expected)
+        assert_same_leaves(*(torch.autograd.grad(each[1].square().sum(), inputs) for each in (found, expected)))
+    assert backend.frame_count == 1
+
+
+def test_the_other_functions_and_options_compile_whole(device, backend):
+    def program(logits, ids, a, scales):
+        config = {"BLOCK": 128, "STREAM": True, "num_warps": 1, "STEPS": 1, "num_stages": 1}
+        flex = FlexCtx(OutFlexData(torch.float8_e5m2, *scales[1:]), InFlexData(torch.float8_e4m3fn, scales[0]), True)
+        routed = routing(logits, 2, True, ids, 2, config={"LAUNCHES": 1, "num_warps": 1})
+        return (
+            routed,
+            routing_from_bitmatrix(None, logits[:, :2], ids, 6, 2),
+            compute_expt_data(routed[0].expt_hist.long(), 3, 10),
+            swiglu(a, 1.702, PrecisionConfig(None, flex), config=config),
+            scales,
+        )
+
+    inputs = torch.randn(5, 6, device=device), torch.randint(6, (5, 2), device=device)
+    inputs += (torch.randn(5, 6, device=device).to(torch.float8_e4m3fn).view(torch.uint8),)
+    found, expected = (
+        function(*inputs, [torch.tensor([scale], device=device) for scale in (2.0, 0.5, 0.0, 0.0)])
+        for function in (torch.compile(program, fullgraph=True, backend=backend), program)
+    )
+    assert_same_leaves(found, expected)
+    assert (found[-1][2] > 0, found[-1][3].view(torch.int32)) == (True, expected[-1][3].view(torch.int32))
+
+
+@pytest.mark.gpu
+def test_compiled_into_cuda_graphs(device):
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    n_rows = torch.zeros(1, dtype=torch.int32, device=device)
+    for rows in (300, 17, 0, 250):
+        inputs = torch.randn(300, 24, device=device), torch.randn(600, 14, device=device), n_rows.fill_(rows)
+        assert_same_leaves([each.clone() for each in tensors(compiled(*inputs))], tensors(layer(*inputs)))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_the_example_layer_matches_plain_pytorch(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "moe_layer.py"), run_name="__main__")
+    assert "5 gradients match" in capsys.readouterr().out
