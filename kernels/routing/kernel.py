@@ -36,7 +36,7 @@ def _write_summary(
     else:
         if WITH_HIST:
             experts = expert_ids(hist.shape[0])
-            tl.store(hist_ptr + experts, hist, mask=(part == 0) & (experts < E))
+            tl.store(hist_ptr + experts, hist, mask=experts < tl.where(part == 0, E, 0))
         write_offsets(hist, part, offsets_ptr, E)
         used = tl.sum(hist, axis=0)
         fill(slots_ptr, -1, used, n_slots, part, parts)

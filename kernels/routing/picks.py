@@ -53,13 +53,9 @@ def _load_rows(
 @triton.jit
 def _expert_ids(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Two terms: one that is the same constant in every thread, and one for the thread."""
-    loads, within = (
-        tl.arange(0, scores.shape[0])[:, None, None, None],
-        tl.arange(0, scores.shape[3])[None, None, None, :],
-    )
-    return loads * (scores.shape[2] * scores.shape[3]) + within, tl.arange(0, scores.shape[2])[None, :] * scores.shape[
-        3
-    ]
+    WIDTH: tl.constexpr = scores.shape[3]
+    starts = tl.arange(0, scores.shape[0])[:, None, None, None] * (scores.shape[2] * WIDTH)
+    return starts + tl.arange(0, WIDTH)[None, None, None, :], tl.arange(0, scores.shape[2])[None, :] * WIDTH
 
 
 @triton.jit

@@ -17,7 +17,7 @@ def write_offsets(hist: tl.tensor, part: tl.tensor, offsets_ptr: tl.tensor, E: t
     """Stores the E + 1 running totals, and returns those before each expert."""
     experts, ends = tl.arange(0, hist.shape[0]), tl.cumsum(hist, axis=0)
     tl.store(offsets_ptr, 0, mask=part == 0)
-    tl.store(offsets_ptr + 1 + experts, ends, mask=(part == 0) & (experts < E))
+    tl.store(offsets_ptr + 1 + experts, ends, mask=experts < tl.where(part == 0, E, 0))
     return ends - hist
 
 
@@ -46,7 +46,8 @@ def write_tiles(
     tiles = (hist + ((16 << level) - 1)) >> (4 + level)
     firsts = write_offsets(tiles, part, tile_offsets_ptr + level * (E + 1), E)
     map_ptr = tile_maps_ptr + level * ((map_length + 3) // 4 * 4)
-    for tile in tl.range(part, tl.minimum(tl.max(tiles, axis=0), map_length), parts, num_stages=1):
+    # A map whose tile numbers could need more than 15 bits is not handed out.
+    for tile in tl.range(part, tl.minimum(tl.max(tiles, axis=0), tl.minimum(map_length, 1 << 15)), parts, num_stages=1):
         # The bounds keep a caller's wrong histogram from writing outside the map.
         entries = firsts + tile
         tl.store(
