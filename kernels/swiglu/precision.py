@@ -43,7 +43,7 @@ class FlexCtx:
 class PrecisionConfig:
     limit: float | None
     """Caps the gate from above and clamps the linear term on both sides."""
-    flex_ctx: FlexCtx = FlexCtx()
+    flex_ctx: FlexCtx = field(default_factory=FlexCtx)
 
 
 def formats_of(storage: torch.dtype, flex: FlexCtx) -> tuple[torch.dtype, torch.dtype]:

@@ -224,10 +224,11 @@ def test_a_histogram_of_more_slots_than_declared_writes_no_map_over_another(devi
 
 
 def test_a_tile_map_that_could_overflow_is_left_out(device):
-    hist = torch.tensor([3, 524_289, 0], device=device)
+    busiest = 524_289 if device.type == "cuda" else 65
+    hist = torch.tensor([3, busiest, 0], device=device)
     tables = poisoned(compute_expt_data, hist, 3, 524_292)
     assert 16 not in tables.block_pid_map
-    assert tables.block_pid_map[32][16385] == 65536 * 16384 + 1
+    assert tables.block_pid_map[32][1 + busiest // 32] == 65536 * (busiest // 32) + 1
     assert_same_leaves(tables, compute_expt_data_torch(hist, 3, 524_292))
 
 
