@@ -46,5 +46,4 @@ def compute_expt_data(expt_hist: torch.Tensor | None, n_expts_tot: int, n_gates:
     check_sizes(experts, n_slots)
     check_integers("expt_hist", expt_hist, (experts,))
     hist = expt_hist.int().contiguous()
-    offsets, tile_offsets, tile_maps = make_tables(hist, n_slots)
-    return assemble_expt_data(hist, offsets, tile_offsets, tile_maps, n_slots)
+    return assemble_expt_data((hist, *make_tables(hist, n_slots)), n_slots, busiest=n_slots)

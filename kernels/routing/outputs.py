@@ -78,11 +78,14 @@ def most_tiles(slots: int, experts: int, height: int) -> int:
     return tiles
 
 
+def padded_map_length(n_slots: int, experts: int) -> int:
+    """Each map starts on 16 bytes whatever its length, or kernels that read it would be compiled again."""
+    return (most_tiles(n_slots, experts, HEIGHTS[0]) + 3) // 4 * 4
+
+
 def allocate_tables(hist: torch.Tensor, n_slots: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     experts = hist.shape[0]
-    length = most_tiles(n_slots, experts, HEIGHTS[0])
-    # Each map starts on 16 bytes whatever its length, or kernels that read it would be compiled again.
-    tile_maps = hist.new_empty_strided((len(HEIGHTS), length), ((length + 3) // 4 * 4, 1))
+    tile_maps = hist.new_empty(len(HEIGHTS), padded_map_length(n_slots, experts))
     return hist.new_empty(experts + 1), hist.new_empty(len(HEIGHTS), experts + 1), tile_maps
 
 
@@ -92,11 +95,12 @@ def allocate(scores: torch.Tensor, n_slots: int, experts: int) -> Outputs:
     return Outputs(gates, slots, positions, hist, *allocate_tables(hist, n_slots))
 
 
-def assemble_expt_data(
-    hist: torch.Tensor, offsets: torch.Tensor, tile_offsets: torch.Tensor, tile_maps: torch.Tensor, busiest: int
-) -> ExptData:
-    """`busiest` is the most slots that one expert could have."""
-    maps = zip(HEIGHTS, tile_maps.unbind(), strict=True)
+def assemble_expt_data(tables: Sequence[torch.Tensor], n_slots: int, busiest: int) -> ExptData:
+    """`tables` is `Outputs` from `hist` on. `busiest` is the most slots that one expert could have."""
+    hist, offsets, tile_offsets, tile_maps = tables
+    length, step, flat = most_tiles(n_slots, hist.shape[0], HEIGHTS[0]), tile_maps.shape[1], tile_maps.view(-1)
+    # Cutting all rows at once would tie a compiled graph to whether anything is cut.
+    maps = [(height, flat.narrow(0, level * step, length)) for level, height in enumerate(HEIGHTS)]
     return ExptData(
         hist,
         offsets,
@@ -106,8 +110,6 @@ def assemble_expt_data(
 
 
 def assemble(outputs: Sequence[torch.Tensor], k: int, busiest: int) -> Routed:
-    gates, slots, positions, hist, offsets, tile_offsets, tile_maps = outputs
-    data = RoutingData(
-        gates, hist, hist.shape[0], k, assemble_expt_data(hist, offsets, tile_offsets, tile_maps, busiest)
-    )
+    gates, slots, positions, hist = outputs[:4]
+    data = RoutingData(gates, hist, hist.shape[0], k, assemble_expt_data(outputs[3:], gates.shape[0], busiest))
     return data, GatherIndx(slots, positions), ScatterIndx(positions, slots)

@@ -9,7 +9,7 @@ from tiletune.kernels.routing.outputs import (
     Routed,
     assemble,
     assemble_expt_data,
-    most_tiles,
+    padded_map_length,
 )
 from tiletune.kernels.routing.request import Request, logits_request
 
@@ -17,7 +17,7 @@ from tiletune.kernels.routing.request import Request, logits_request
 def compute_expt_data_torch(expt_hist: torch.Tensor | None, n_expts_tot: int, n_gates: int) -> ExptData:
     if expt_hist is None:
         return ExptData(None, None, None, None)
-    return assemble_expt_data(*_tables(expt_hist[:n_expts_tot].long(), n_gates), busiest=n_gates)
+    return assemble_expt_data(_tables(expt_hist[:n_expts_tot].long(), n_gates), n_gates, busiest=n_gates)
 
 
 def routing_torch(
@@ -76,7 +76,7 @@ def _top_ids(values: torch.Tensor, k: int) -> torch.Tensor:
 def _tables(hist: torch.Tensor, n_slots: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     tile_counts = [(hist + height - 1) // height for height in HEIGHTS]
     tile_offsets = torch.stack([_running_totals(tiles) for tiles in tile_counts])
-    tile_maps = hist.new_full((len(HEIGHTS), most_tiles(n_slots, len(hist), HEIGHTS[0])), -1)
+    tile_maps = hist.new_full((len(HEIGHTS), padded_map_length(n_slots, len(hist))), -1)
     for tile_map, tiles, offsets in zip(tile_maps, tile_counts, tile_offsets, strict=True):
         owners = torch.repeat_interleave(tiles)
         numbers = torch.arange(len(owners), device=hist.device) - offsets[owners]

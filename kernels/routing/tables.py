@@ -45,7 +45,7 @@ def write_tiles(
     experts = tl.arange(0, hist.shape[0])
     tiles = (hist + ((16 << level) - 1)) >> (4 + level)
     firsts = write_offsets(tiles, part, tile_offsets_ptr + level * (E + 1), E)
-    map_ptr = tile_maps_ptr + level * ((map_length + 3) // 4 * 4)
+    map_ptr = tile_maps_ptr + level * map_length
     # A map whose tile numbers could need more than 15 bits is not handed out.
     for tile in tl.range(part, tl.minimum(tl.max(tiles, axis=0), tl.minimum(map_length, 1 << 15)), parts, num_stages=1):
         # The bounds keep a caller's wrong histogram from writing outside the map.

@@ -31,10 +31,11 @@ class OutFlexData:
     """Its 32 bits are XORed with those of each result in fp32."""
 
 
+# `torch.compile` can trace these defaults only as functions.
 @dataclass(frozen=True)
 class FlexCtx:
-    out_data: OutFlexData = field(default_factory=OutFlexData)
-    inp_data: InFlexData = field(default_factory=InFlexData)
+    out_data: OutFlexData = field(default_factory=lambda: OutFlexData())
+    inp_data: InFlexData = field(default_factory=lambda: InFlexData())
     saturate_inf: bool = False
     """Clamps the stored result to its format's range. fp8 results always are."""
 
@@ -43,7 +44,7 @@ class FlexCtx:
 class PrecisionConfig:
     limit: float | None
     """Caps the gate from above and clamps the linear term on both sides."""
-    flex_ctx: FlexCtx = field(default_factory=FlexCtx)
+    flex_ctx: FlexCtx = field(default_factory=lambda: FlexCtx())
 
 
 def formats_of(storage: torch.dtype, flex: FlexCtx) -> tuple[torch.dtype, torch.dtype]:

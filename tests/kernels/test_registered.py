@@ -83,6 +83,7 @@ def test_the_other_functions_and_options_compile_whole(device, backend):
             routing_from_bitmatrix(None, logits[:, :2], ids, 6, 2),
             compute_expt_data(routed[0].expt_hist.long(), 3, 10),
             swiglu(a, 1.702, PrecisionConfig(None, flex), config=config),
+            swiglu(logits, 1.0, PrecisionConfig(1, FlexCtx(saturate_inf=True))),
             scales,
         )
 
