@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 from triton.runtime.jit import KernelInterface
 
+from tiletune.client.registry import find_kernel
+from tiletune.kernels import swiglu as own_swiglu
 from tiletune.kernels.blocksparse import matmul
 from tiletune.kernels.routing import routing
-from tiletune.kernels.swiglu import PrecisionConfig, swiglu
+from tiletune.kernels.routing.outputs import assemble
+from tiletune.kernels.routing.request import Request as RoutingRequest
+from tiletune.kernels.swiglu.request import Request as SwigluRequest
 
 Call = Callable[..., Any]
 
@@ -16,29 +20,47 @@ Call = Callable[..., Any]
 class Calls(NamedTuple):
     ours: Call
     make_peer: Callable[[], Call]
+    reference: Call
 
 
 def calls_for(kernel: str, inputs: Sequence[Any]) -> Calls:
     return {"routing": _routing, "swiglu": _swiglu, "blocksparse": _blocksparse}[kernel](*inputs)
 
 
-def _routing(*_: Any) -> Calls:
+def _routing(first: RoutingRequest) -> Calls:
+    n_rows = None if first.row_limit == len(first.scores) else first.row_limit
+    arguments = first.k, first.weights == "softmax_first", None, 1, n_rows
+
     def make_peer() -> Call:
         from triton_kernels.routing import routing as peer
 
-        return lambda logits, k, sm_first, *_: peer(logits, k, sm_first)
+        return lambda request: peer(request.scores, *arguments)
 
-    return Calls(routing, make_peer)
+    return Calls(
+        lambda request, config=None: routing(request.scores, *arguments, config=config),
+        make_peer,
+        lambda request: assemble(find_kernel("routing").reference(request), request.k, request.busiest()),
+    )
 
 
-def _swiglu(*_: Any) -> Calls:
+def _swiglu(*fields: Any) -> Calls:
+    first = SwigluRequest(*fields)
+
+    def precision_of(module: Any) -> Any:
+        out = module.OutFlexData(expected_scale=first.expected_scale, actual_scale=first.actual_scale)
+        return module.PrecisionConfig(first.limit, module.FlexCtx(out, module.InFlexData(scale=first.input_scale)))
+
     def make_peer() -> Call:
         from triton_kernels import swiglu as peer
 
-        return lambda a, alpha, limit: peer.swiglu(a, alpha, peer.PrecisionConfig(limit))
+        theirs = precision_of(peer)
+        return lambda a, alpha, *_: peer.swiglu(a, alpha, theirs)
 
+    ours = precision_of(own_swiglu)
     return Calls(
-        lambda a, alpha, limit, config=None: swiglu(a, alpha, PrecisionConfig(limit), config=config), make_peer
+        lambda a, alpha, *_, config=None: own_swiglu.swiglu(a, alpha, ours, config=config),
+        make_peer,
+        find_kernel("swiglu").reference,
     )
 
 
@@ -52,17 +74,21 @@ def _blocksparse(plan: Any, a: Any, *_: Any) -> Calls:
         return lambda _plan, a, b, _tf32: old_op(a, b)
 
     op = matmul(*arguments)
-    return Calls(lambda _plan, a, b, _tf32, config=None: op(a, b, config=config), make_peer)
+    return Calls(
+        lambda _plan, a, b, _tf32, config=None: op(a, b, config=config), make_peer, find_kernel("blocksparse").reference
+    )
 
 
 @contextlib.contextmanager
 def recorded_launches() -> Iterator[list[tuple[Any, ...]]]:
-    """The kernel, grid, scalar arguments and options of each Triton launch in the block."""
+    """The kernel, grid, and the scalar arguments and options by name, of each Triton launch in the block."""
     launches, real = [], KernelInterface.__getitem__
 
     def recording(kernel: Any, grid: Any) -> Call:
         def launch(*args: Any, **options: Any) -> Any:
-            launches.append((kernel.__name__, grid, [arg for arg in args if isinstance(arg, int)], options))
+            named = dict(zip(kernel.arg_names, args, strict=False)) | options
+            scalars = {name: value for name, value in named.items() if isinstance(value, int | float | str)}
+            launches.append((kernel.__name__, grid, scalars))
             return real(kernel, grid)(*args, **options)
 
         return launch

@@ -83,19 +83,19 @@ def added_microseconds() -> dict[str, float]:
     from tiletune.client import disk_cache, register, resolve, runtime
     from tiletune.client.probe import gpu_count, probe
     from tiletune.kernels.common import DTYPE_NAMES
-    from tiletune.kernels.swiglu.kernel import _swiglu
+    from tiletune.kernels.swiglu.kernel import swiglu_forward
     from tiletune.kernels.swiglu.tuning import SWIGLU
 
-    kernel = triton.JITFunction(_swiglu.fn)
+    kernel = triton.JITFunction(swiglu_forward.fn)
     kernel.run = lambda *args, **options: None
     a = torch.empty(128, 5760, dtype=torch.bfloat16, device="cuda" if gpu_count() else "cpu")
-    arguments, config = (a, a, None, a.numel() // 2, 2880, 1.702, 7.0), SWIGLU.default({})
+    axes = {"rows": 128, "width": 5760, "dtype": "bfloat16", "tracked": False}
+    arguments, config = (a, a, None, a.numel() // 2, 2880, 1.702, 7.0), SWIGLU.default(axes)
 
     def launcher(chosen: Any, *inputs: Any) -> None:
         kernel[(1,)](*inputs, BLOCK=chosen["BLOCK"], STEPS=1, STAGES=1, EVICTION="", num_warps=chosen["num_warps"])
 
     ours = register(dataclasses.replace(SWIGLU, name="timed", launch=launcher))
-    axes = {"rows": 128, "width": 5760, "dtype": "bfloat16"}
     winner = Winner(Problem(ours.name, axes, probe(), ours.build), config, 1.0, 1.0, 0, now())
     disk_cache.write(probe(), "benchmark", snapshot.encode(snapshot.Snapshot([ours.spec], [winner])))
     assert resolve("timed", **axes).match == "exact"
@@ -103,7 +103,8 @@ def added_microseconds() -> dict[str, float]:
     peer = triton.autotune(configs, key=["size", "columns"], do_bench=lambda call, quantiles: [1.0] * 3)(kernel)
 
     def built_in(rows: int = 128, width: int = 5760) -> None:
-        runtime.launch(ours, {"rows": rows, "width": width, "dtype": DTYPE_NAMES[a.dtype]}, a.device, None, *arguments)
+        shape = {"rows": rows, "width": width, "dtype": DTYPE_NAMES[a.dtype], "tracked": False}
+        runtime.launch(ours, shape, a.device, None, *arguments)
 
     def resolved(rows: int = 128, width: int = 5760) -> None:
         launcher(resolve("timed", rows=rows, width=width, dtype=a.dtype).config, *arguments)

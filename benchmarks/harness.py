@@ -1,5 +1,6 @@
 """Times the product and its peers side by side, and writes reports."""
 
+import gc
 import json
 import os
 import statistics
@@ -12,6 +13,7 @@ from typing import Any
 
 ROUNDS = 51
 SAMPLE_US = 2000
+HOST_ROUNDS, HOST_CALLS = 15, 50
 TILETUNE = [sys.executable, "-P", "-m", "tiletune.cli"]
 
 
@@ -30,6 +32,33 @@ def side_by_side(contenders: Mapping[str, Callable[..., Any]], inputs: Sequence[
         for name, burst in bursts[first:] + bursts[:first]:
             samples[name].append(watch.sample(burst))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_microseconds(contenders: Mapping[str, Callable[..., Any]], inputs: Sequence[Any]) -> dict[str, float]:
+    """Median time for an eager call to return. A round is too short to fill the GPU's queue, so no call waits."""
+    import torch
+
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(HOST_ROUNDS):
+        for name, call in contenders.items():
+            call(*inputs)
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            for _ in range(HOST_CALLS):
+                call(*inputs)
+            samples[name].append((time.perf_counter() - started) * 1e6 / HOST_CALLS)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(call: Callable[..., Any], inputs: Sequence[Any]) -> int:
+    """The most GPU memory that one call holds, outputs and scratch, before the allocator rounds it up."""
+    import torch
+
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call(*inputs)
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
 def empty_state(folder: Path) -> dict[str, str]:

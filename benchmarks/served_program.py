@@ -30,7 +30,8 @@ def use(tuned: dict[str, Any], client: Client, timed: bool) -> dict[str, Any]:
 
     torch.manual_seed(2024)
     inputs = tunable.make_inputs(shape, torch.device("cuda" if gpu_count() else "cpu"))
-    calls, expected = calls_for(tunable.name, inputs), tunable.reference(*inputs)
+    calls = calls_for(tunable.name, inputs)
+    expected = calls.reference(*inputs)
     with recorded_launches() as served, poisoned_allocations():
         result = calls.ours(*inputs)
     with recorded_launches() as explicit:

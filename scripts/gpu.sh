@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests and benchmarks on a GPU machine. It needs no network; see docs/benchmarks.md.
 # Usage: scripts/gpu.sh OUTPUT_FOLDER [STEP...]
-# Steps: kernel_tests tuner_tests fleet_tests client_tests end_to_end tuning_speed client_cost, and on request ship_results
+# With no step named, it runs all but ship_results.
 set -uo pipefail
 mkdir -p "${1:?give an output folder}"
 output=$(realpath "$1")
@@ -18,21 +18,29 @@ rm -rf build/lib
 export PYTHONPATH="$scratch/site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 "$python" -m tiletune.cli doctor --db "$scratch/doctor.db"
 
+# Without torch's cache of memory, a stray access falls outside every allocation.
+memcheck() {
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 300 compute-sanitizer --tool memcheck --error-exitcode 1 \
+    "$python" -m pytest -q -p no:benchmark --tb=short tests/kernels/test_routing.py tests/kernels/test_swiglu.py
+}
+
 run_step() {
   local pytest=(timeout 300 "$python" -m pytest -q -p no:benchmark --tb=short --durations=5)
   case $1 in
     kernel_tests) "${pytest[@]}" -n auto tests/kernels ;;
+    memcheck) memcheck ;;
     # One at a time: the tuner flags a card that other processes use.
     tuner_tests) "${pytest[@]}" tests/test_sweep.py tests/test_main_job.py ;;
     fleet_tests) "${pytest[@]}" tests/test_worker.py ;;
     client_tests) "${pytest[@]}" tests/test_client.py tests/test_runtime.py tests/test_shipped.py ;;
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
-    end_to_end | tuning_speed | client_cost) timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
+    end_to_end | routing_and_swiglu | tuning_speed | client_cost) timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
     *) echo "unknown step $1" && false ;;
   esac
 }
 
-[ $# -gt 0 ] || set -- kernel_tests tuner_tests fleet_tests client_tests end_to_end tuning_speed client_cost
+[ $# -gt 0 ] || set -- kernel_tests memcheck tuner_tests fleet_tests client_tests \
+  end_to_end routing_and_swiglu tuning_speed client_cost
 failed=0
 for step in "$@"; do
   echo "== $step, at ${SECONDS} s"

@@ -7,11 +7,13 @@ import argparse
 import contextlib
 import dataclasses
 import gzip
+import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from tiletune.client import Tunable
 from tiletune.client.probe import gpu_count
 from tiletune.client.registry import load_kernels
 from tiletune.core import archive, snapshot
@@ -20,8 +22,10 @@ from tiletune.core.device import INTERPRETER
 from tiletune.core.errors import BadInput
 from tiletune.core.records import SHIPPED_HOST, Problem
 from tiletune.core.spec import KernelSpec
+from tiletune.core.values import canonical
 from tiletune.store import Store, exports
 from tiletune.store.database import require_existing
+from tiletune.tuner.shapes import suite_shapes
 
 LARGEST_BYTES = 2_000_000
 
@@ -30,19 +34,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--db", help="keep the trials here, so that an interrupted run can go on")
     parser.add_argument("--no-tuning", action="store_true", help="ship what --db holds; without it, update the specs")
+    parser.add_argument("--kernel", action="append", help="tune only this one; may be repeated")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "core", help="a folder")
     arguments = parser.parse_args()
     built_in = [each for each in load_kernels().values() if each.launch.__module__.startswith("tiletune.")]
+    if unknown := set(arguments.kernel or ()) - {each.name for each in built_in}:
+        parser.error(f"{', '.join(sorted(unknown))} is not one of {', '.join(each.name for each in built_in)}")
 
     with tempfile.TemporaryDirectory() as folder:
         db = arguments.db or f"{folder}/tiletune.db"
         if not arguments.no_tuning:
             if not gpu_count():
                 sys.exit("Shipped results must come from a GPU, and none is in use.")
-            for suite in sorted({name for each in built_in for name in each.suites} - {"tiny"}):
-                subprocess.run(
-                    [sys.executable, "-P", "-m", "tiletune.cli", "tune", f"--suite={suite}", f"--db={db}"], check=True
-                )
+            for tunable in built_in:
+                if tunable.name in (arguments.kernel or [tunable.name]):
+                    tune_suites(tunable, db, Path(folder) / "shapes.json")
         if arguments.db:
             require_existing(db)
         store = Store(db)
@@ -50,6 +56,13 @@ def main() -> None:
             measured = exports.archive(session, exports.Selection(), with_trials=True)
             content = combine(archive.shipped(), measured, [each.spec for each in built_in])
     write(content, arguments.output)
+
+
+def tune_suites(tunable: Tunable, db: str, file: Path) -> None:
+    shapes = [shape for suite in tunable.suites if suite != "tiny" for shape in suite_shapes(tunable, suite)]
+    file.write_text(json.dumps(list({canonical(shape): shape for shape in shapes}.values())))
+    tune = [sys.executable, "-P", "-m", "tiletune.cli", "tune", tunable.name, f"--shapes={file}", f"--db={db}"]
+    subprocess.run(tune, check=True)
 
 
 def combine(old: Archive, new: Archive, specs: list[KernelSpec]) -> Archive:

@@ -15,7 +15,7 @@ from tiletune.core import snapshot
 from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
 from tiletune.kernels.swiglu.tuning import SWIGLU
 
-SMALL = {"rows": 8, "width": 64, "dtype": "float32"}
+SMALL = {"rows": 8, "width": 64, "dtype": "float32", "tracked": False}
 
 
 def config(block):
@@ -42,7 +42,7 @@ def launched_block(device, rows=8, **options):
     a, precision = torch.randn(rows, 64, device=device), PrecisionConfig(None)
     with recorded_launches() as launches:
         torch.testing.assert_close(swiglu(a, 1.0, precision, **options), swiglu_torch(a, 1.0, precision))
-    return launches[-1][3]["BLOCK"]
+    return launches[-1][2]["BLOCK"]
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import pytest
 
 from tests.postgres import free_port
 from tests.processes import eventually, service
+from tests.programs import SMALL
 from tests.records import BUILD, H200, crown, shape
 from tiletune.client import Client, misses, resolve
 from tiletune.client.probe import probe
@@ -56,8 +57,8 @@ multiprocessing.get_context("fork").Process(target=ask, args=[4]).start()
 
 def test_an_older_builds_winner_and_an_unusable_one_are_retuned_and_a_hit_is_not(store, monkeypatch):
     here = {"device": probe(), "build": SWIGLU.build}
-    crown(store, SWIGLU.default({}), **here, width=2)
-    crown(store, SWIGLU.default({}), device=probe(), width=64)
+    crown(store, SWIGLU.default(SMALL), **here, width=2)
+    crown(store, SWIGLU.default(SMALL), device=probe(), width=64)
     crown(store, {"BLOCK": "no longer in the space"}, **here, width=4096)
     with service() as http:
         monkeypatch.setenv("TILETUNE_URL", http.url)

@@ -123,11 +123,11 @@ def test_a_fresh_install_launches_them_inside_a_graph_capture(device):
     for winner in own:
         tunable = find_kernel(winner.problem.kernel)
         inputs = tunable.make_inputs(shape := tunable.spec.shape(winner.problem.shape), device)
-        call, graph = calls_for(tunable.name, inputs).ours, torch.cuda.CUDAGraph()
+        (call, _, reference), graph = calls_for(tunable.name, inputs), torch.cuda.CUDAGraph()
         with recorded_launches() as captured, torch.cuda.graph(graph):
             result = call(*inputs)
         graph.replay()
-        assert find_difference(result, tunable.reference(*inputs), tunable.tolerance(shape)) is None
+        assert find_difference(result, reference(*inputs), tunable.tolerance(shape)) is None
         with recorded_launches() as expected:
             call(*inputs, config=winner.config)
         assert (captured, explain(tunable.name, **shape).source) == (expected, "shipped results")

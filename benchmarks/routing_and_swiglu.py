@@ -1,0 +1,181 @@
+"""Routing and SwiGLU beside `triton_kernels`, `torch.compile` and a copy: GPU time, host time and memory.
+
+It launches what a fresh install is served, and first tunes the shapes for which that is not `exact`.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import peers
+from benchmarks.calls import Call, calls_for
+from benchmarks.harness import TILETUNE, empty_state, host_microseconds, peak_bytes, report, side_by_side, table
+from tiletune.client import Tolerance, explain, refresh
+from tiletune.client.registry import find_kernel
+from tiletune.core import grids
+from tiletune.core.values import Config, Shape, describe
+from tiletune.kernels.ceilings.kernel import launch_copy
+from tiletune.kernels.ceilings.tuning import COPY
+from tiletune.tuner.checking import find_difference
+from tiletune.tuner.nests import map_tensors
+
+ROUTED = [
+    {"experts": experts, "topk": k, "tokens": tokens, "dtype": "bfloat16"}
+    for experts, k in ((128, 4), (256, 8))
+    for tokens in (1, 16, 128, 1024, 8192, 65536)
+]
+ACTIVATED = [{"rows": rows, "width": 5760, "dtype": "bfloat16"} for rows in (4, 128, 1024, 8192, 65536)]
+FP8 = [
+    {"tracked": tracked, "rows": rows, "width": 5760, "dtype": "float8_e4m3fn"}
+    for tracked in (False, True)
+    for rows in (8192, 65536)
+]
+FEWEST_ROWS_FOR_COPY = 8192
+
+Row = dict[str, Any]
+
+
+def tune_missing(kernel: str, shapes: list[Shape]) -> None:
+    for axes in shapes:
+        if explain(kernel, **axes).answer.match != "exact":
+            subprocess.run([*TILETUNE, "tune", kernel, *describe(axes).split()], check=True, stdout=sys.stderr)
+    refresh()
+
+
+def plain_swiglu(a: torch.Tensor, alpha: float, limit: float) -> torch.Tensor:
+    gate, linear = a[..., 0::2].clamp(max=limit), a[..., 1::2].clamp(-limit, limit)
+    return gate * torch.sigmoid(alpha * gate) * (linear + 1)
+
+
+def copy_as_many_bytes(config: Config, a: torch.Tensor, *_: Any) -> torch.Tensor:
+    """SwiGLU reads its input and writes half as much."""
+    words = a.view(-1).view(torch.float32)
+    return launch_copy(config, words[: len(words) * 3 // 4])
+
+
+def yardsticks(shape: Shape) -> dict[str, Call]:
+    found: dict[str, Call] = {}
+    if shape["dtype"] == "bfloat16":
+        torch.compiler.reset()
+        compiled = torch.compile(plain_swiglu, fullgraph=True, dynamic=False)
+        found["compiled"] = lambda a, alpha, limit, *_: compiled(a, alpha, limit)
+    if shape["rows"] >= FEWEST_ROWS_FOR_COPY:
+        found |= {f"copy {each}": functools.partial(copy_as_many_bytes, each) for each in grids.expand(COPY.space)}
+    return found
+
+
+def measure(kernel: str, axes: Shape) -> Row:
+    tunable = find_kernel(kernel)
+    shape = tunable.spec.shape(axes)
+    torch.manual_seed(2024)
+    inputs, served = tunable.make_inputs(shape, torch.device("cuda")), explain(kernel, **shape)
+    ours, make_peer, reference = calls_for(kernel, inputs)
+    pair, expected = {"tuned": ours, "peer": make_peer()}, reference(*inputs)
+    if difference := find_difference(ours(*inputs), expected, tunable.tolerance(shape)):
+        sys.exit(f"{kernel} {describe(axes)}: {difference}")
+    # Only to show that the peer is given the same work, so the tolerance is loose.
+    loose = Tolerance(1e-2, max(2e-2, tunable.tolerance(shape).rtol))
+    peer_difference = find_difference(pair["peer"](*inputs), expected, loose)
+    del expected
+
+    others = {"default": functools.partial(ours, config=tunable.default(shape))}
+    times = side_by_side(pair | others | (yardsticks(shape) if kernel == "swiglu" else {}), inputs, tunable.cache)
+    times["copy"] = min((time for name, time in times.items() if name.startswith("copy")), default=None)
+    row = {"shape": shape, "config": served.answer.config, "source": served.source, "gpu_us": times}
+    row |= {"moved": tunable.bytes(shape), "held": {name: peak_bytes(call, inputs) for name, call in pair.items()}}
+    row |= {"host_us": host_microseconds(pair, inputs), "peer_difference": peer_difference}
+    if shape["dtype"] == "bfloat16":
+        training = map_tensors(lambda tensor: tensor.detach().requires_grad_(), list(inputs))
+        row["training_host_us"] = host_microseconds(pair, training)
+    return row
+
+
+def gain(row: Row, over: str = "peer") -> float:
+    return row["gpu_us"][over] / row["gpu_us"]["tuned"]
+
+
+def speed_table(rows: list[Row], axes: list[str], rivals: list[str]) -> str:
+    lines = [
+        (
+            *(row["shape"][axis] for axis in axes),
+            *(f"{row['gpu_us'][name]:.2f}" for name in ("default", "tuned", *rivals)),
+            *(f"{gain(row, name):.2f}x" for name in rivals),
+        )
+        for row in rows
+    ]
+    means = [f"{statistics.geometric_mean(gain(row, name) for row in rows):.2f}x" for name in rivals]
+    last = ("geometric mean", *[""] * (len(axes) + 1 + len(rivals)), *means)
+    return table((*axes, "default", "tuned", *rivals, *(f"over {name}" for name in rivals)), [*lines, last])
+
+
+def bandwidth_table(rows: list[Row]) -> str:
+    lines = [
+        (
+            *(row["shape"][axis] for axis in ("dtype", "tracked", "rows")),
+            *(f"{row['moved'] / row['gpu_us'][name] / 1e6:.2f}" for name in ("tuned", "copy")),
+            f"{gain(row, 'copy'):.0%}",
+        )
+        for row in rows
+        if row["gpu_us"]["copy"]
+    ]
+    return table(("dtype", "tracked", "rows", "tuned TB/s", "copy TB/s", "share"), lines)
+
+
+def cost_table(rows: list[Row], axes: list[str]) -> str:
+    def beside(pair: dict[str, float]) -> str:
+        return f"{pair['tuned']:,.0f} / {pair['peer']:,.0f} = {pair['tuned'] / pair['peer']:.2f}"
+
+    lines = [
+        (
+            *(row["shape"][axis] for axis in axes),
+            *(beside(row[cost]) for cost in ("host_us", "training_host_us", "held")),
+        )
+        for row in rows
+    ]
+    return table((*axes, "host µs, ours / peer", "with a gradient", "bytes"), lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    output = parser.parse_args().output
+    peers.make_importable()
+
+    with tempfile.TemporaryDirectory() as folder:
+        environment = empty_state(Path(folder))
+        os.environ.clear()
+        os.environ.update(environment)
+        tune_missing("routing", ROUTED)
+        tune_missing("swiglu", ACTIVATED + FP8)
+        routed = [measure("routing", axes) for axes in ROUTED]
+        activated, fp8 = ([measure("swiglu", axes) for axes in shapes] for shapes in (ACTIVATED, FP8))
+
+    routing_axes = ["experts", "topk", "tokens"]
+    report(
+        output,
+        "routing_and_swiglu",
+        {"routing": routed, "swiglu": activated, "fp8": fp8},
+        speed_table(routed, routing_axes, ["peer"]),
+        speed_table(activated, ["rows"], ["peer", "compiled"]),
+        speed_table(fp8, ["tracked", "rows"], ["peer"]),
+        bandwidth_table(activated + fp8),
+        cost_table(routed, routing_axes),
+        cost_table(activated, ["rows"]),
+        *(
+            f"For {describe(row['shape'])}, the peer's {row['peer_difference']}."
+            for row in routed + activated + fp8
+            if row["peer_difference"]
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()
