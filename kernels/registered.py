@@ -4,8 +4,12 @@ They are opaque to `torch.compile`, and look their config up when they run, so o
 """
 
 import ast
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from tiletune.core.values import Config
 
@@ -14,16 +18,35 @@ def wants_gradient(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
+def needs_autograd(tensor: torch.Tensor) -> bool:
+    """Autograd refuses a forward-mode tangent, which a plain launch would lose silently."""
+    return wants_gradient(tensor) or unpack_dual(tensor).tangent is not None
+
+
 def needs_operator(tensor: torch.Tensor) -> bool:
     """A plain eager call skips torch's dispatcher, which would take longer than the launch."""
-    return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor or wants_gradient(tensor)
+    return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor
+
+
+def eager_function(name: str, run: Callable[..., Any], remember: Callable[..., None], differentiate: Any) -> Any:
+    """Gives `run` the gradient of an operator, for a fraction of the operator's host time."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = run(*arguments)
+        remember(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    return type(name, (torch.autograd.Function,), methods).apply  # type: ignore[attr-defined]
 
 
 def config_text(config: Config | None) -> str | None:
     """An operator cannot take a dict. `torch.compile` can trace this, and not `json.dumps`."""
     if config is None:
         return None
-    return "{" + "".join([f"'{name}': {value}, " for name, value in config.items()]) + "}"
+    # `index` makes a symbolic integer a constant.
+    values = {name: operator.index(value) if type(value) is int else value for name, value in config.items()}
+    return "{" + "".join([f"'{name}': {value}, " for name, value in values.items()]) + "}"
 
 
 def read_config(text: str | None) -> Config | None:

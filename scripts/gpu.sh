@@ -21,7 +21,7 @@ export PYTHONPATH="$scratch/site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 # Without torch's cache of memory, a stray access falls outside every allocation.
 memcheck() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 300 compute-sanitizer --tool memcheck --error-exitcode 1 \
-    "$python" -m pytest -q -p no:benchmark --tb=short tests/kernels/test_routing.py tests/kernels/test_swiglu.py
+    "$python" -m pytest -q -p no:benchmark --tb=short -n 8 tests/kernels/test_routing.py tests/kernels/test_swiglu.py
 }
 
 run_step() {

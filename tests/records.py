@@ -15,8 +15,8 @@ SPECS = {spec.name: spec for spec in snapshot.shipped().kernels}
 DEFAULT = {"BLOCK": 1}
 
 
-def shape(rows=128, width=5760, dtype="bfloat16"):
-    return {"rows": rows, "width": width, "dtype": dtype}
+def shape(rows=128, width=5760, dtype="bfloat16", tracked=False):
+    return {"rows": rows, "width": width, "dtype": dtype, "tracked": tracked}
 
 
 def problem(device=H200, build=BUILD, **axes):

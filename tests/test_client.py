@@ -30,24 +30,24 @@ def test_a_bucket_keeps_its_served_config_until_a_refresh(store, device, monkeyp
     with service() as http:
         monkeypatch.setenv("TILETUNE_URL", http.url)
         assert (launched_block(device), resolve("swiglu", **SMALL).match) == (256, "exact")
-        crown(store, config(512), **here())
+        crown(store, config(1024), **here())
         assert launched_block(device, rows=7) == 256
         refresh()
-        assert launched_block(device) == 512
+        assert launched_block(device) == 1024
     assert launched_block(device, config=config(2048)) == 2048
     refresh()
     with pytest.warns(UserWarning, match="cached and default configs"):
-        assert launched_block(device) == 512
+        assert launched_block(device) == 1024
 
 
 def test_with_nothing_tuned_the_default_is_launched(device):
-    assert (launched_block(device), resolve("swiglu", **SMALL).match) == (1024, "default")
+    assert (launched_block(device), resolve("swiglu", **SMALL).match) == (512, "default")
 
 
 @pytest.mark.parametrize("stale", [config(3), config(128), config(256.0), {"BLOCK": 256}])
 def test_a_config_outside_todays_space_or_constraints_is_skipped(device, stale):
-    cache(winner(stale, **here()), winner(config(512), **here(rows=16)))
-    assert (launched_block(device), resolve("swiglu", **SMALL).match) == (512, "nearest_shape")
+    cache(winner(stale, **here()), winner(config(1024), **here(rows=16)))
+    assert (launched_block(device), resolve("swiglu", **SMALL).match) == (1024, "nearest_shape")
 
 
 def test_a_config_that_triton_refuses_is_skipped_once(device):
@@ -58,12 +58,12 @@ def test_a_config_that_triton_refuses_is_skipped_once(device):
         if chosen["BLOCK"] == 256:
             raise OutOfResources(147_456, 101_376, "shared memory")
 
-    cache(winner(config(256), **here()), winner(config(512), **here(rows=16)))
+    cache(winner(config(256), **here()), winner(config(1024), **here(rows=16)))
     tunable = dataclasses.replace(SWIGLU, launch=launch)
     with pytest.warns(UserWarning, match="skips"):
         runtime.launch(tunable, SMALL, device, None)
     runtime.launch(tunable, {**SMALL, "rows": 7}, device, None)
-    assert tried == [256, 512, 512]
+    assert tried == [256, 1024, 1024]
 
 
 def test_a_first_launch_during_capture_never_asks_the_service(device, monkeypatch):
@@ -122,14 +122,14 @@ def test_an_answer_cannot_fill_the_memory(reply):
 def test_where_warnings_are_errors_the_program_goes_on(device, monkeypatch, caplog):
     with fake_service(b"garbage") as url, warnings.catch_warnings(action="error"):
         monkeypatch.setenv("TILETUNE_URL", url)
-        assert launched_block(device) == 1024
+        assert launched_block(device) == 512
     assert "cached and default configs" in caplog.text
 
 
 def test_a_failure_of_the_lookup_itself_gives_the_default_and_one_warning(device, monkeypatch):
     monkeypatch.setattr(disk_cache, "files_for", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="ZeroDivisionError") as warned:
-        assert [launched_block(device, rows) for rows in (8, 64)] == [1024, 1024]
+        assert [launched_block(device, rows) for rows in (8, 64)] == [512, 512]
     assert (len(warned), "ZeroDivisionError" in str(explain("swiglu", **SMALL))) == (1, True)
 
 
@@ -168,7 +168,7 @@ def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(store, device
         launched_block(device)
     crown(store, config(256), **here())
     pinned.write_bytes(snapshot.encode(store.view().snapshot(here()["device"])))
-    cache(winner(config(512), **here()))
+    cache(winner(config(1024), **here()))
     assert launched_block(device) == 256
 
     document = json.loads(pinned.read_bytes())

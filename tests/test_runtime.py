@@ -71,9 +71,9 @@ def on_gpus(monkeypatch, *devices):
 def test_each_gpu_model_of_a_process_gets_its_own_winner_or_one_that_fits(store, http, monkeypatch):
     other_arch = Device("NVIDIA A100", "sm_80", 108, 166_912, 2**25)
     crown(store, config(256), shared_memory=147_456, **SMALL)
-    crown(store, config(512), device=other_arch, **SMALL)
+    crown(store, config(1024), device=other_arch, **SMALL)
     block_on = on_gpus(monkeypatch, H200, other_arch, NVL, SMALL_CARD)
-    assert [block_on(index) for index in (0, 1, 2, 3, 0)] == [256, 512, 256, 1024, 256]
+    assert [block_on(index) for index in (0, 1, 2, 3, 0)] == [256, 1024, 256, 512, 256]
 
     monkeypatch.setattr(runtime, "probe", lambda: SMALL_CARD)
     (skipped,) = explain("swiglu", **SMALL).skipped
@@ -85,7 +85,7 @@ def test_with_no_service_a_similar_gpu_of_the_machine_borrows_from_the_cache(mon
     content = snapshot.Snapshot([SPECS["swiglu"]], [winner(config(256), **SMALL)], H200, store="local")
     disk_cache.write(H200, "a database", snapshot.encode(content))
     block_on = on_gpus(monkeypatch, NVL, Device("NVIDIA A100", "sm_80", 108, 166_912, 2**25))
-    assert [block_on(0), block_on(1)] == [256, 1024]
+    assert [block_on(0), block_on(1)] == [256, 512]
 
 
 def test_an_older_cache_file_of_the_same_database_is_not_believed(store, monkeypatch):
@@ -94,7 +94,7 @@ def test_an_older_cache_file_of_the_same_database_is_not_believed(store, monkeyp
     os.utime(next(cache_folder().rglob("*.json")), (0, 0))
     store.set_withdrawn(RUN.id, True)
     machine.share_winners(store, H200)
-    assert on_gpus(monkeypatch, NVL)(0) == 1024
+    assert on_gpus(monkeypatch, NVL)(0) == 512
 
 
 @pytest.mark.parametrize("found_with", [BUILD, Build("3.9.0", "bbbb")], ids=["its own build", "the asking build"])
@@ -141,9 +141,9 @@ def test_explain_names_the_source_the_tier_and_why_each_better_candidate_was_ski
     crown(store, config(128), **here(build=BUILD))
     crown(store, config(2048), **here(rows=16))
     store.add_trials(problem(**here()), RUN, [Trial(config(2048), Status.WRONG, reason="differs")])
-    cache(winner(config(512), **here(rows=32)))
+    cache(winner(config(1024), **here(rows=32)))
     found = explain("swiglu", **SMALL)
-    assert (found.answer.match, found.answer.config, found.source) == ("nearest_shape", config(512), "disk cache")
+    assert (found.answer.match, found.answer.config, found.source) == ("nearest_shape", config(1024), "disk cache")
     assert [(each.answer.match, each.source, each.reason[:17]) for each in found.skipped] == [
         ("exact", "service", "it is not in the "),
         ("other_build", "service", "it fails the kern"),
@@ -156,7 +156,7 @@ def test_explain_names_the_source_the_tier_and_why_each_better_candidate_was_ski
     assert tiletune_json("explain", "swiglu", "rows=8", "width=64", "dtype=fp32") == dataclasses.asdict(found)
     assert store.queue.jobs(None, 1) == []
     with caplog.at_level(logging.DEBUG, "tiletune.client"):
-        assert launched_block(device) == 512
+        assert launched_block(device) == 1024
     assert str(found) in caplog.text
 
 
@@ -169,11 +169,11 @@ def test_precompile_finds_a_refusal_and_leaves_the_random_numbers_alone(device, 
 
     tried = []
     monkeypatch.setitem(runtime.tunables, "swiglu", tunable := dataclasses.replace(SWIGLU, launch=launch))
-    cache(winner(config(256), **here(build=tunable.build)), winner(config(512), **here(width=4096, rows=1)))
+    cache(winner(config(256), **here(build=tunable.build)), winner(config(1024), **here(width=4096, rows=1)))
     states = torch.get_rng_state()
     with pytest.warns(UserWarning, match="skips"):
         assert precompile("swiglu") == 4
-    assert sorted(tried) == [(256, 5), (512, 1), (1024, 5), (1024, 6), (1024, 8)]
+    assert sorted(tried) == [(256, 5), (512, 5), (512, 6), (512, 8), (1024, 1)]
     assert torch.equal(states, torch.get_rng_state())
     assert explain("swiglu", **SMALL).skipped[0].reason == f"Triton refused it: {error}"
     with pytest.warns(UserWarning, match="precompiles nothing"):
@@ -262,7 +262,7 @@ def test_after_precompile_no_launch_on_the_gpu_compiles(device):
 
 def test_threads_share_one_request_and_never_each_others_config(store, http, monkeypatch):
     crown(store, config(256), **SMALL)
-    crown(store, config(512), **SMALL | {"width": 4096})
+    crown(store, config(1024), **SMALL | {"width": 4096})
     block_on, asked, real, start = on_gpus(monkeypatch, H200), [], sources.served, threading.Barrier(8)
     monkeypatch.setattr(sources, "served", lambda url, device, _: asked.append(url) or real(url, device, 30))
 
@@ -271,7 +271,7 @@ def test_threads_share_one_request_and_never_each_others_config(store, http, mon
         return {block_on(0, width=width, rows=5 + turn % 4) for turn in range(500)}
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(launches, [64, 4096] * 4)) == [{256}, {512}] * 4
+        assert list(pool.map(launches, [64, 4096] * 4)) == [{256}, {1024}] * 4
     assert asked == [http.url]
 
 
@@ -285,12 +285,12 @@ def test_a_resolved_config_is_the_callers_to_change():
 
 def test_a_bucket_settled_during_a_capture_keeps_its_config_and_later_ones_get_the_services(store, http, monkeypatch):
     crown(store, config(256), **SMALL)
-    crown(store, config(512), **SMALL | {"rows": 1024})
+    crown(store, config(1024), **SMALL | {"rows": 1024})
     block_on = on_gpus(monkeypatch, H200)
     with monkeypatch.context() as capture:
         capture.setattr(choices, "is_capturing", lambda: True)
-        assert block_on(0) == 1024
-    assert [block_on(0, rows=1024), block_on(0, rows=7)] == [512, 1024]
+        assert block_on(0) == 512
+    assert [block_on(0, rows=1024), block_on(0, rows=7)] == [1024, 512]
 
 
 def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store, http, monkeypatch):
@@ -307,11 +307,11 @@ def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store
         return runtime._choices
 
     assert after_two_more_reloads() is after_two_more_reloads()
-    crown(store, config(512), **SMALL)
-    eventually(lambda: block_on(0) == 512, 30)
+    crown(store, config(1024), **SMALL)
+    eventually(lambda: block_on(0) == 1024, 30)
     http.process.kill()
     after_two_more_reloads()
-    assert (block_on(0, rows=7), threading.main_thread() in askers) == (512, False)
+    assert (block_on(0, rows=7), threading.main_thread() in askers) == (1024, False)
     with pytest.raises(BadInput, match="every"):
         refresh(every=-1)
 
@@ -337,8 +337,8 @@ loading.wait()
 child = os.fork()
 forked.set()
 if not child:
-    crown(Store(), config(512), **here(rows=16))
-    eventually(lambda: resolve("swiglu", **SMALL | {"rows": 16}).config == config(512), 60)
+    crown(Store(), config(1024), **here(rows=16))
+    eventually(lambda: resolve("swiglu", **SMALL | {"rows": 16}).config == config(1024), 60)
     crown(Store(), config(2048), **here(rows=16))
     eventually(lambda: resolve("swiglu", **SMALL | {"rows": 16}).config == config(2048), 60)
     resolve("swiglu", **SMALL | {"width": 9000})

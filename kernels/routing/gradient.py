@@ -6,7 +6,8 @@ import triton.language as tl
 
 from tiletune.kernels.common import ceil_div, power_of_two_from
 from tiletune.kernels.floats import round_to
-from tiletune.kernels.hardware import await_earlier_kernels, launch_options
+from tiletune.kernels.hardware import await_earlier_kernels
+from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.routing.picks import live_tokens, locate, pick_experts
 from tiletune.kernels.routing.request import Request
 
@@ -95,10 +96,7 @@ def launch_backward(
     logits_grad = logits.new_empty(logits.shape)
     block = max(1, min(32, LOGITS_PER_PROGRAM // max(experts, power_of_two_from(request.k) ** 2)))
     warps = 4 if experts <= LOGITS_PER_PROGRAM else 16
-    routing_backward[(ceil_div(len(logits), block),)](
-        *(*request.inputs(), gates_grad.contiguous(), positions.contiguous(), offsets.contiguous(), logits_grad),
-        *request.constants(block, warps),
-        num_warps=warps,
-        **launch_options(logits.device),
-    )
+    arguments = *request.inputs(), gates_grad.contiguous(), positions.contiguous(), offsets.contiguous(), logits_grad
+    launch = launcher_for(logits.device)
+    launch(routing_backward, ceil_div(len(logits), block), arguments, request.constants(block, warps), warps)
     return logits_grad

@@ -53,7 +53,7 @@ def first_key(DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def to_keys(values: tl.tensor, experts: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     # -0 must tie with +0, and any NaN with any other. On NVIDIA's GPUs adding zero sees to both.
-    if ARCH >= 80 and values.dtype != tl.float32:
+    if ARCH >= 80 and values.dtype != tl.float32 and values.numel > 1:
         PROGRAM: tl.constexpr = _FLOAT16_KEYS if values.dtype == tl.float16 else _BFLOAT16_KEYS
         keys = tl.inline_asm_elementwise(PROGRAM, "=r,=r,r,r,r", [values, experts], tl.uint32, is_pure=True, pack=2)
     else:

@@ -60,7 +60,7 @@ Routed: TypeAlias = tuple[RoutingData, GatherIndx, ScatterIndx]
 
 
 class Outputs(NamedTuple):
-    """The tensors behind a result. The tile tables have a row per tile height."""
+    """The tensors behind a result. The tile tables hold one for each height: in rows, and end to end."""
 
     gates: torch.Tensor
     slots: torch.Tensor
@@ -73,19 +73,21 @@ class Outputs(NamedTuple):
 
 def most_tiles(slots: int, experts: int, height: int) -> int:
     bound = experts - 1 + ceil_div(slots - experts + 1, height)
-    # A branch on a symbolic size would tie a compiled graph to one side of it.
-    tiles: int = min(slots, bound) if type(bound) is int else torch.sym_min(slots, bound)
-    return tiles
+    # The smaller of the two. `min` would tie a compiled graph to one side, and so would `sym_min` once it is cached.
+    return (slots + bound - abs(slots - bound)) // 2
 
 
 def padded_map_length(n_slots: int, experts: int) -> int:
-    """Each map starts on 16 bytes whatever its length, or kernels that read it would be compiled again."""
-    return (most_tiles(n_slots, experts, HEIGHTS[0]) + 3) // 4 * 4
+    """Each map starts on 16 bytes whatever its length, or kernels that read it would be compiled again.
+
+    The padding is at least 2, as `torch.compile` would make other graphs for sizes of 0 and 1.
+    """
+    return (most_tiles(n_slots, experts, HEIGHTS[0]) + 5) // 4 * 4
 
 
 def allocate_tables(hist: torch.Tensor, n_slots: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     experts = hist.shape[0]
-    tile_maps = hist.new_empty(len(HEIGHTS), padded_map_length(n_slots, experts))
+    tile_maps = hist.new_empty(len(HEIGHTS) * padded_map_length(n_slots, experts))
     return hist.new_empty(experts + 1), hist.new_empty(len(HEIGHTS), experts + 1), tile_maps
 
 
@@ -98,9 +100,9 @@ def allocate(scores: torch.Tensor, n_slots: int, experts: int) -> Outputs:
 def assemble_expt_data(tables: Sequence[torch.Tensor], n_slots: int, busiest: int) -> ExptData:
     """`tables` is `Outputs` from `hist` on. `busiest` is the most slots that one expert could have."""
     hist, offsets, tile_offsets, tile_maps = tables
-    length, step, flat = most_tiles(n_slots, hist.shape[0], HEIGHTS[0]), tile_maps.shape[1], tile_maps.view(-1)
-    # Cutting all rows at once would tie a compiled graph to whether anything is cut.
-    maps = [(height, flat.narrow(0, level * step, length)) for level, height in enumerate(HEIGHTS)]
+    length = most_tiles(n_slots, hist.shape[0], HEIGHTS[0])
+    pieces = tile_maps.split_with_sizes([length, tile_maps.numel() // len(HEIGHTS) - length] * len(HEIGHTS))
+    maps = zip(HEIGHTS, pieces[::2], strict=True)
     return ExptData(
         hist,
         offsets,

@@ -80,7 +80,7 @@ def _top_picks(
     if constants.numel * bases.numel > E:
         keys = tl.where(constants + bases[None, :, :, None] < E, keys, (floor - 0x10000)[None, :, :, None])
     picks = tl.arange(0, K_PAD)[None, :]
-    found = ()
+    found = ()  # type: tuple[tl.tensor, ...]
     for _ in tl.static_range(K):
         # Keys that were taken wrap around to the far end. Hopper adds and compares in one instruction.
         distances = keys + (bases.to(keys.dtype) - floor)[None, :, :, None]

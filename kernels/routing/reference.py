@@ -81,7 +81,7 @@ def _tables(hist: torch.Tensor, n_slots: int) -> tuple[torch.Tensor, torch.Tenso
         owners = torch.repeat_interleave(tiles)
         numbers = torch.arange(len(owners), device=hist.device) - offsets[owners]
         tile_map[: len(owners)] = 65536 * numbers + owners
-    return hist.int(), _running_totals(hist).int(), tile_offsets.int(), tile_maps.int()
+    return hist.int(), _running_totals(hist).int(), tile_offsets.int(), tile_maps.int().flatten()
 
 
 def _running_totals(counts: torch.Tensor) -> torch.Tensor:

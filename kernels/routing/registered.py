@@ -8,7 +8,7 @@ import torch
 from tiletune.client.runtime import launch
 from tiletune.core.values import Config
 from tiletune.kernels.common import DTYPE_NAMES, check_launchable, on_device_of
-from tiletune.kernels.registered import config_text, needs_operator, read_config
+from tiletune.kernels.registered import config_text, eager_function, needs_autograd, needs_operator, read_config
 from tiletune.kernels.routing.gradient import launch_backward
 from tiletune.kernels.routing.launcher import launch_tables
 from tiletune.kernels.routing.outputs import Outputs, allocate, allocate_tables
@@ -23,8 +23,11 @@ _REQUEST = (
 def route(request: Request, config: Config | None) -> Sequence[torch.Tensor]:
     if needs_operator(request.scores):
         outputs: Sequence[torch.Tensor] = _routing(*request, config_text(config))
-        return outputs
-    return _route(request, config)
+    elif needs_autograd(request.scores):
+        outputs = _eager_routing(*request, config)
+    else:
+        outputs = _route(request, config)
+    return outputs
 
 
 def make_tables(hist: torch.Tensor, n_slots: int) -> Sequence[torch.Tensor]:
@@ -112,3 +115,6 @@ def _differentiate(ctx: Any, gates_grad: torch.Tensor | None, *_: None) -> tuple
 
 
 _routing.register_autograd(_differentiate, setup_context=_remember)
+_eager_routing = eager_function(
+    "Routing", lambda *arguments: tuple(_route(Request(*arguments[:-1]), arguments[-1])), _remember, _differentiate
+)

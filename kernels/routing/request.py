@@ -28,10 +28,10 @@ class Request(NamedTuple):
 
     def inputs(self) -> tuple[Any, ...]:
         """The first arguments of a kernel that picks."""
-        strides = None if self.scores.is_contiguous() else self.scores.stride()
+        scores = self.scores.resolve_neg()
+        strides, n_tokens = None if scores.is_contiguous() else scores.stride(), scores.shape[0]
         given = None if self.given is None else self.given.contiguous()
-        n_tokens = self.scores.shape[0]
-        return self.scores, strides, given, self.n_rows, min(self.row_limit, n_tokens), n_tokens
+        return scores, strides, given, self.n_rows, min(self.row_limit, n_tokens), n_tokens
 
     def constants(self, block: int, warps: int) -> tuple[Any, ...]:
         """Its constants from E to LANES."""

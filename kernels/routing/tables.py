@@ -71,7 +71,8 @@ def tables_from_histogram(
     await_earlier_kernels(ARCH)
     experts = expert_ids(E_PAD)
     hist = tl.load(hist_ptr + experts, mask=experts < E, other=0)
-    part, parts, level = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    task, parts = tl.program_id(0), tl.num_programs(0) // (HEIGHTS + 1)
+    level, part = task % (HEIGHTS + 1), task // (HEIGHTS + 1)
     if level < HEIGHTS:
         write_tiles(hist, level, part, parts, tile_offsets_ptr, tile_maps_ptr, map_length, E)
     else:

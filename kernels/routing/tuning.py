@@ -62,10 +62,12 @@ def _default(shape: Shape) -> Config:
         return {"LAUNCHES": 1, "num_warps": max(1, tokens * experts // 1024, tokens * picks // 64)}
     block = min(max(8, tokens // 32), max(32, 2048 // experts))
     block = max(1, min(block, 8192 // experts, 256 // picks, 2**16 // (experts * picks)))
-    warps = 4 if experts <= 4096 else 16
+    warps = 16 if experts > 4096 else min(4, max(1, block * experts // 128))
+    config: Config = {"LAUNCHES": 3, "BLOCK": block, "num_warps": warps, "PLACE_WARPS": warps, "SORT": False}
     if ceil_div(tokens, block) * experts <= 2**12 and tokens * picks <= 2**16:
-        return {"LAUNCHES": 2, "BLOCK": block, "num_warps": warps, "PLACE_WARPS": 2 if experts <= 128 else warps}
-    return {"LAUNCHES": 3, "BLOCK": block, "num_warps": warps, "PLACE_WARPS": warps, "SORT": False}
+        config = {"LAUNCHES": 2, "BLOCK": block, "num_warps": warps, "PLACE_WARPS": 2 if experts <= 128 else warps}
+    # Small blocks leave too little for so many threads to place.
+    return config if _constraint(config, shape) or experts > 128 else config | {"PLACE_WARPS": 1}
 
 
 def _make_inputs(shape: Shape, device: torch.device) -> list[Request]:

@@ -112,7 +112,7 @@ def swiglu_forward(
             pairs_ptr, out_ptr, None, alpha, limit, input_scale_ptr, expected_ptr, actual_ptr, checksum_ptr,
             INPUT, OUTPUT, SATURATE, BLOCK, STEPS, STAGES, EVICTION, ARCH,
         )  # fmt: skip
-    elif left > 0:
+    elif left >= 0:  # With no row routed, the first program still raises the actual scale above zero.
         count = left.to(tl.int32)
         _tiles(
             pairs_ptr, out_ptr, count, alpha, limit, input_scale_ptr, expected_ptr, actual_ptr, checksum_ptr,

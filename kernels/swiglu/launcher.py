@@ -4,12 +4,12 @@ import torch
 
 from tiletune.core.values import Config
 from tiletune.kernels.common import ceil_div
-from tiletune.kernels.hardware import launch_options
+from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.swiglu.kernel import swiglu_backward, swiglu_forward
 from tiletune.kernels.swiglu.precision import FORMAT_NAMES
 from tiletune.kernels.swiglu.request import Request
 
-BACKWARD_BLOCK = 1024
+BACKWARD_BLOCK, BACKWARD_WARPS = 1024, 4
 
 
 def allocate(request: Request) -> torch.Tensor:
@@ -21,14 +21,15 @@ def launch_swiglu(config: Config, request: Request) -> torch.Tensor:
     a, alpha, limit, written, saturate, rows, *scales = request
     out = allocate(request)
     size, block, steps = out.numel(), config["BLOCK"], config["STEPS"]
-    swiglu_forward[(ceil_div(size, block * steps),)](
-        *(_readable(a), _untyped(out), rows, size, None if rows is None else out.shape[-1], alpha, limit, *scales),
-        *(FORMAT_NAMES[a.dtype], FORMAT_NAMES[written], saturate and written.itemsize > 1),
-        *(block, steps, config["num_stages"], "evict_first" if config["STREAM"] else ""),
-        num_warps=config["num_warps"],
+    formats = FORMAT_NAMES[a.dtype], FORMAT_NAMES[written], saturate and written.itemsize > 1
+    launcher_for(a.device)(
+        swiglu_forward,
+        ceil_div(size, block * steps),
+        (_readable(a), _untyped(out), rows, size, None if rows is None else out.shape[-1], alpha, limit, *scales),
+        (*formats, block, steps, config["num_stages"], "evict_first" if config["STREAM"] else ""),
+        config["num_warps"],
         # The checksum must not depend on which operations the compiler fuses for a config.
-        enable_fp_fusion=False,
-        **launch_options(a.device),
+        fusion=False,
     )
     return out
 
@@ -36,12 +37,13 @@ def launch_swiglu(config: Config, request: Request) -> torch.Tensor:
 def launch_backward(request: Request, out_grad: torch.Tensor) -> torch.Tensor:
     a, size = request.a, out_grad.numel()
     a_grad = a.new_empty(a.shape)
-    swiglu_backward[(ceil_div(size, BACKWARD_BLOCK),)](
-        *(_readable(a), _readable(out_grad), _untyped(a_grad), request.rows, size, out_grad.shape[-1]),
-        *(request.alpha, request.limit, request.input_scale, request.expected_scale, FORMAT_NAMES[a.dtype]),
-        *(request.saturate or a.itemsize == 1, BACKWARD_BLOCK),
-        enable_fp_fusion=True,
-        **launch_options(a.device),
+    numbers = request.alpha, request.limit, request.input_scale, request.expected_scale
+    launcher_for(a.device)(
+        swiglu_backward,
+        ceil_div(size, BACKWARD_BLOCK),
+        (_readable(a), _readable(out_grad), _untyped(a_grad), request.rows, size, out_grad.shape[-1], *numbers),
+        (FORMAT_NAMES[a.dtype], request.saturate or a.itemsize == 1, BACKWARD_BLOCK),
+        BACKWARD_WARPS,
     )
     return a_grad
 

@@ -7,7 +7,14 @@ import torch
 from tiletune.client.runtime import launch
 from tiletune.core.values import Config
 from tiletune.kernels.common import check_launchable, on_device_of
-from tiletune.kernels.registered import config_text, needs_operator, read_config, wants_gradient
+from tiletune.kernels.registered import (
+    config_text,
+    eager_function,
+    needs_autograd,
+    needs_operator,
+    read_config,
+    wants_gradient,
+)
 from tiletune.kernels.swiglu.launcher import allocate, launch_backward
 from tiletune.kernels.swiglu.precision import FORMAT_NAMES
 from tiletune.kernels.swiglu.request import Request
@@ -20,11 +27,13 @@ _REQUEST = (
 
 
 def activate(request: Request, config: Config | None) -> torch.Tensor:
+    out: torch.Tensor
     if not needs_operator(request.a):
-        return _activate(request, config)
+        out = _eager_swiglu(*request, config) if needs_autograd(request.a) else _activate(request, config)
+        return out
     text = config_text(config)
     if request.is_tracked():
-        out: torch.Tensor = _swiglu_tracked(request.a.detach(), *request[1:], text)
+        out = _swiglu_tracked(request.a.detach(), *request[1:], text)
         # An operator that writes to an argument can have no gradient, so then both run.
         if not wants_gradient(request.a):
             return out
@@ -82,14 +91,17 @@ def _fake_backward(out_grad: torch.Tensor, a: torch.Tensor, *_: Any) -> torch.Te
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    ctx.scalars = inputs[1:5]
-    ctx.save_for_backward(inputs[0], *inputs[5:-1])
+    request = Request(*inputs[:-1])
+    ctx.scalars = request.alpha, request.limit, request.written, request.saturate
+    ctx.save_for_backward(request.a, request.rows, request.input_scale, request.expected_scale)
 
 
 def _differentiate(ctx: Any, out_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     a, *tensors = ctx.saved_tensors
-    others = [*ctx.scalars, *tensors]
-    return _swiglu_backward(out_grad, a, *others), *[None] * (len(others) + 1)
+    return _swiglu_backward(out_grad, a, *ctx.scalars, *tensors), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _swiglu.register_autograd(_differentiate, setup_context=_remember)
+_eager_swiglu = eager_function(
+    "Swiglu", lambda *arguments: _activate(Request(*arguments[:-1]), arguments[-1]), _remember, _differentiate
+)

@@ -35,6 +35,9 @@ def make_request(a: torch.Tensor, alpha: float, precision: PrecisionConfig, rout
         raise TypeError(f"a must be a tensor, not {type(a).__name__}")
     if a.ndim == 0 or a.shape[-1] % 2:
         raise ValueError(f"a has shape {tuple(a.shape)}, but its width, the last dimension, must be even")
+    # By its fields, so that the classes of `triton_kernels` serve too.
+    if not hasattr(getattr(precision, "flex_ctx", None), "out_data"):
+        raise TypeError(f"precision_config must be a PrecisionConfig with a FlexCtx, not {precision!r}")
     limit = None if precision.limit is None else float(precision.limit)
     if limit is not None and not limit >= 0:
         raise ValueError(f"limit must be None or at least 0, not {limit}")
@@ -72,6 +75,8 @@ def _scale(
 
 
 def _routed_rows(routed: "RoutingData", a: torch.Tensor) -> torch.Tensor:
+    if not hasattr(routed, "expt_data"):
+        raise TypeError(f"routing_data must be a RoutingData, not {type(routed).__name__}")
     offsets = None if routed.expt_data is None else routed.expt_data.token_offs_raw
     if offsets is None:
         raise ValueError("routing_data has no expt_data.token_offs_raw to read the number of rows from")

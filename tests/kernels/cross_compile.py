@@ -23,6 +23,7 @@ SHAPES = [
     ("swiglu", {"rows": 128, "width": 5760, "dtype": "float8_e4m3fn", "tracked": True}),
     ("ceiling_copy", {"size": 4096}),
     ("routing", {"tokens": 3, "experts": 160, "topk": 6, "dtype": "float32", "sm_first": True}),
+    ("routing", {"tokens": 1, "experts": 1, "topk": 1, "dtype": "bfloat16"}),
     ("routing", {"tokens": 1024, "experts": 128, "topk": 4, "dtype": "bfloat16"}),
     ("routing", {"tokens": 16384, "experts": 256, "topk": 8, "dtype": "float16"}),
     ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 16, "dtype": "bfloat16"}),

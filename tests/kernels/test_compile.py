@@ -9,18 +9,26 @@ import pytest
 SMALLEST_SHARED_MEMORY = 65536
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942"])
-def test_kernels_compile_and_launches_find_the_pools_binaries(target, tmp_path):
+def run_uninterpreted(folder, module, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.cross_compile", target],
+        [sys.executable, "-m", f"tests.kernels.{module}", *arguments],
         cwd=Path(__file__).parents[2],
-        env={**environment, "TRITON_CACHE_DIR": str(tmp_path / "triton")},
+        env={**environment, "TRITON_CACHE_DIR": str(folder / "triton")},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
+    return done.stdout
+
+
+def test_a_direct_launch_calls_the_binary_that_triton_would(tmp_path):
+    assert run_uninterpreted(tmp_path, "direct_launches") == "9 binaries\n"
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942"])
+def test_kernels_compile_and_launches_find_the_pools_binaries(target, tmp_path):
+    report = json.loads(run_uninterpreted(tmp_path, "cross_compile", target))
     assert {entry["kernel"] for entry in report if entry["verdicts"]} == {
         "swiglu",
         "routing",

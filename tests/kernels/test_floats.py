@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tests.kernels.common import FP8
 from tiletune.kernels.floats import narrow, widen_pairs
-from tiletune.kernels.hardware import launch_options
+from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.swiglu.precision import FORMAT_NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -27,7 +27,7 @@ def narrowing(values_ptr, out_ptr, FORMAT: tl.constexpr, ARCH: tl.constexpr):
 
 def both_ways(device):
     """With integers, and with the GPU's own instructions if it has them."""
-    return {0, launch_options(device)["ARCH"]}
+    return {0, launcher_for(device).arch}
 
 
 def assert_identical(found, expected):

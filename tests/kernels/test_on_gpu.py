@@ -1,5 +1,7 @@
 """What the interpreter cannot show: real concurrency, large sizes, graphs and streams."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -52,12 +54,13 @@ def test_a_chain_of_early_launches_waits_for_its_inputs(device):
 
     def chain(route, activate):
         logits, results = start, []
-        for _ in range(20):
-            data, gather, _ = route(logits, 4)
-            results.append(gather.dst_indx)
-            wide = logits[:, order].repeat_interleave(2, dim=1)
-            logits = activate(activate(wide.repeat(1, 2), 1.0, precision), 1.0, precision, data)[:, :128] + start
-        return torch.stack(results)
+        for rows in range(100, 1200, 55):
+            wide = (logits[:, order] + start).repeat(1, 4)
+            logits = activate(activate(wide, 1.0, precision), 1.0, precision)
+            data, gather, _ = route(logits, 4, False, None, 1, rows)
+            routed = activate(wide, 1.0, precision, data)[: 4 * rows]
+            results += [gather.dst_indx.clone(), routed.view(torch.int32).flatten().clone()]
+        return torch.cat(results)
 
     def waited_for(function):
         return lambda *arguments: (torch.cuda.synchronize(), function(*arguments), torch.cuda.synchronize())[1]
@@ -72,6 +75,15 @@ def test_a_chain_of_early_launches_waits_for_its_inputs(device):
             graph.replay()
             assert torch.equal(replayed, expected)
         assert torch.equal(chain(routing, swiglu), expected)
+
+
+def test_repeated_launches_tell_alignments_and_special_sizes_apart(device):
+    values, precision = torch.randn(300 * 32 + 2, device=device).half(), PrecisionConfig(3.0)
+    for _, rows, start in itertools.product(range(2), (256, 255, 129, 1), (0, 2)):
+        a = values[start : start + 32 * rows].view(rows, 32)
+        assert_same_leaves(poisoned(routing, a, 4), routing_torch(a, 4))
+        for each in (a, a.flatten()[: 2 * rows]):
+            torch.testing.assert_close(poisoned(swiglu, each, 1.0, precision), swiglu_torch(each, 1.0, precision))
 
 
 def test_first_launches_inside_graph_capture(device):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 from tests.kernels.common import assert_same_leaves
 from tiletune.kernels.routing import compute_expt_data, routing, routing_from_bitmatrix
@@ -69,7 +70,9 @@ def test_one_graph_serves_every_bucket_forward_and_backward(device, backend):
         inputs = [torch.randn(size, device=device, requires_grad=True) for size in [(tokens, 8), (2 * tokens, 14)]]
         found, expected = compiled(*inputs, tokens - 1), layer(*inputs, tokens - 1)
         assert_same_leaves(found, expected)
-        assert_same_leaves(*(torch.autograd.grad(each[1].square().sum(), inputs) for each in (found, expected)))
+        gradients = (torch.autograd.grad(each[1].square().sum(), inputs) for each in (found, expected))
+        # Inductor sums the gates' gradient in another order, and the softmax then takes differences of those sums.
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
     assert backend.frame_count == 1
 
 
@@ -95,6 +98,21 @@ def test_the_other_functions_and_options_compile_whole(device, backend):
     )
     assert_same_leaves(found, expected)
     assert (found[-1][2] > 0, found[-1][3].view(torch.int32)) == (True, expected[-1][3].view(torch.int32))
+
+
+def test_a_config_may_be_an_argument_of_the_compiled_function(device, backend):
+    compiled = torch.compile(routing, fullgraph=True, dynamic=True, backend=backend)
+    logits = torch.randn(5, 64, device=device)
+    for warps in (2, 4):
+        assert_same_leaves(compiled(logits, 2, config={"LAUNCHES": 1, "num_warps": warps}), routing(logits, 2))
+
+
+def test_forward_mode_gradients_are_refused(device):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(*torch.randn(2, 3, 4, device=device))
+        for call in (lambda: routing(dual, 2), lambda: swiglu(dual, 1.0, PrecisionConfig(None))):
+            with pytest.raises(NotImplementedError, match="forward mode"):
+                call()
 
 
 @pytest.mark.gpu

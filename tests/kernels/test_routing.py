@@ -200,6 +200,11 @@ def test_nan_ranks_lowest_and_zeros_tie(device, dtype):
     assert experts_by_position[gather.dst_indx.long()].tolist() == [0, 1, 0, 1, 1, 3, 0, 2, 2, 4]
 
 
+def test_a_lazily_negated_view(device):
+    logits = torch.randn(3, 6, dtype=torch.complex64, device=device).conj().imag
+    assert_same_leaves(routing(logits, 2), routing_torch(logits, 2))
+
+
 def test_zero_tokens(device):
     logits = torch.empty(0, 6, device=device)
     result = poisoned(routing, logits, 2)

@@ -64,10 +64,10 @@ def test_any_sizes_strides_options_and_configs(device, seed):
     torch.manual_seed(seed)
     a, routed, options = random_case(seed, device)
     width, rows = a.shape[-1], None if routed is None else int(routed.expt_hist.sum())
-    wanted = torch.full((1,), 1e-30, device=device)
+    wanted = torch.zeros(1, device=device)
     expected = swiglu_torch(a, 1.702, flex(**options, actual_scale=wanted), routed)
     for config in sample_configs(SWIGLU, 1, rows=a.numel() // width, width=width, dtype=a.dtype):
-        actual = torch.full((1,), 1e-30, device=device) if seed % 2 else None
+        actual = torch.zeros(1, device=device) if seed % 2 else None
         found = poisoned(swiglu, a, 1.702, flex(**options, actual_scale=actual), routed, config=config)
         assert found.shape == expected.shape
         assert_close(found.reshape(-1, width // 2)[:rows], expected.reshape(-1, width // 2)[:rows], atol=1e-5)
@@ -85,7 +85,7 @@ def test_any_gradient_matches_autograd_of_the_reference(device, seed):
         out = function(leaf, 1.702, flex(**options, actual_scale=actual.zero_() if seed % 2 else None), routed)
         gradients += poisoned(torch.autograd.grad, out, leaf, incoming)
     assert_close(gradients[1], gradients[0], atol=2e-5)
-    assert bool(actual > 0) == (seed % 2 == 1 and (routed is None or bool(routed.expt_hist.any())))
+    assert bool(actual > 0) == (seed % 2 == 1)
 
 
 def test_no_gradient_passes_a_limit_or_saturation(device):
@@ -190,8 +190,20 @@ def test_routing_data_limits_the_rows(device, rows, computed):
     assert result[computed:].isnan().all()
 
 
+def test_with_no_row_routed_the_actual_scale_is_still_safe_to_divide_by(device):
+    a, actual = torch.randn(4, 4, device=device), torch.zeros(1, device=device)
+    swiglu(a, 1.0, flex(actual_scale=actual), routing(a, 1, n_rows=0)[0])
+    assert actual.item() == pytest.approx(1e-30, abs=0)
+
+
 def test_bad_arguments_are_named(device):
     a = torch.randn(2, 4, device=device)
+    with pytest.raises(TypeError, match="precision_config must be a PrecisionConfig with a FlexCtx, not 7"):
+        swiglu(a, 1.0, 7)
+    with pytest.raises(TypeError, match="with a FlexCtx"):
+        swiglu(a, 1.0, PrecisionConfig(7, None))
+    with pytest.raises(TypeError, match="routing_data must be a RoutingData, not tuple"):
+        swiglu(a, 1.0, LIMITED, routing(a, 1))
     with pytest.raises(ValueError, match=r"\(2, 3\).*even"):
         swiglu(a[:, :3], 1.0, LIMITED)
     with pytest.raises(ValueError, match=r"dtype torch\.int32"):
