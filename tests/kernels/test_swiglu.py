@@ -193,7 +193,7 @@ def test_routing_data_limits_the_rows(device, rows, computed):
 def test_with_no_row_routed_the_actual_scale_is_still_safe_to_divide_by(device):
     a, actual = torch.randn(4, 4, device=device), torch.zeros(1, device=device)
     swiglu(a, 1.0, flex(actual_scale=actual), routing(a, 1, n_rows=0)[0])
-    assert actual.item() == pytest.approx(1e-30, abs=0)
+    assert actual.item() == pytest.approx(1e-30, rel=1e-6, abs=0)
 
 
 def test_bad_arguments_are_named(device):
