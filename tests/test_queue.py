@@ -186,7 +186,7 @@ def test_a_worker_with_an_older_declaration_takes_what_it_can_and_takes_nothing_
     *sizes, dtype, tracked = SPECS["swiglu"].axes
     newer_axes = dataclasses.replace(dtype, choices=(*dtype.choices, "float8")), Axis("clamp", "bool", default=False)
     newer = dataclasses.replace(
-        offer(build=NEWER), specs=[dataclasses.replace(SPECS["swiglu"], axes=(*sizes, tracked, *newer_axes))]
+        offer(build=NEWER), specs=[dataclasses.replace(SPECS["swiglu"], axes=(*sizes, *newer_axes, tracked))]
     )
     store.enrol(newer)
     store.leave(newer.run.id)
