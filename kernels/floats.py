@@ -100,3 +100,22 @@ def narrow(values: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr) -> tl.te
     else:
         bits = _to_fp8(values, 3, 7, 448.0)
     return bits
+
+
+@triton.jit
+def narrow_pairs(low: tl.tensor, high: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """The inverse of `widen_pairs`."""
+    if ARCH >= _FIRST_WITH_FP8 and (FORMAT == "float8_e5m2" or FORMAT == "float8_e4m3fn"):
+        # Not with `narrow`: ptxas 12.8 miscompiles regrouping the two bytes that one conversion gives.
+        PROGRAM: tl.constexpr = (
+            "cvt.rn.satfinite.e5m2x2.f32 $0, $2, $1;"
+            if FORMAT == "float8_e5m2"
+            else "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;"
+        )
+        pairs = tl.inline_asm_elementwise(PROGRAM, "=h,r,r", [low, high], tl.int16, is_pure=True, pack=1)
+    else:
+        first, second = narrow(low, FORMAT, ARCH), narrow(high, FORMAT, ARCH)
+        BITS: tl.constexpr = first.dtype.primitive_bitwidth
+        PAIR: tl.constexpr = tl.int64 if BITS == 32 else tl.int32 if BITS == 16 else tl.int16
+        pairs = first.to(PAIR) | (second.to(PAIR) << BITS)
+    return pairs

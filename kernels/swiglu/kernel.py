@@ -7,7 +7,7 @@ one integer: splitting a tile of floats would take a trip through shared memory.
 import triton
 import triton.language as tl
 
-from tiletune.kernels.floats import largest, narrow, widen_pairs
+from tiletune.kernels.floats import largest, narrow, narrow_pairs, widen_pairs
 from tiletune.kernels.hardware import await_earlier_kernels
 from tiletune.kernels.swiglu.activation import activate, apply_limit, sigmoid
 
@@ -159,6 +159,5 @@ def swiglu_backward(
         gate_grad = tl.where(raw_gate <= limit, gate_grad, 0.0)
         linear_grad = tl.where(tl.abs(raw_linear) <= limit, linear_grad, 0.0)
 
-    low, high = narrow(gate_grad, FORMAT, ARCH), narrow(linear_grad, FORMAT, ARCH)
-    both = low.to(pairs.dtype) | (high.to(pairs.dtype) << low.dtype.primitive_bitwidth)
-    tl.store(_as_pairs(a_grad_ptr) + targets, tl.where(routed, both, 0), mask=targets < size)
+    both = narrow_pairs(tl.where(routed, gate_grad, 0.0), tl.where(routed, linear_grad, 0.0), FORMAT, ARCH)
+    tl.store(_as_pairs(a_grad_ptr) + targets, both, mask=targets < size)

@@ -88,6 +88,14 @@ def test_any_gradient_matches_autograd_of_the_reference(device, seed):
     assert bool(actual > 0) == (seed % 2 == 1)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, *FP8])
+def test_sizes_that_allow_wide_loads_and_stores(device, dtype):
+    a, incoming = (torch.randn(8, width, device=device).clamp(-3, 3).to(dtype) for width in (576, 288))
+    found, expected = (function(a.requires_grad_(), 1.702, flex(2.5)) for function in (swiglu, swiglu_torch))
+    assert_close(found, expected, atol=1e-5)
+    assert_close(*(poisoned(torch.autograd.grad, each, a, incoming)[0] for each in (found, expected)), atol=2e-5)
+
+
 def test_no_gradient_passes_a_limit_or_saturation(device):
     a = torch.tensor([8, 1, 1, -8, 6, 6, 2, 1], device=device, dtype=torch.float16, requires_grad=True)
     scale = torch.tensor(2.0**-11, device=device)
