@@ -13,7 +13,7 @@ from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from tests.records import H200, crown, served, shape
+from tests.records import H200, SPECS, crown, served, shape
 from tiletune.core.errors import BadInput
 from tiletune.core.jobs import Offer
 from tiletune.core.records import Run
@@ -73,12 +73,13 @@ def test_a_database_of_each_revision_opens_whole(either_database, revision, tmp_
             assert [shared(row, name) for row in after[name]] == [shared(row, name) for row in before[name]], name
         assert sum(store.count_trials().values()) == len(before["trials"]) > 100
 
-        answer = store.view().best("swiglu", shape(), H200)
+        answer = store.view().best("swiglu", {"rows": 128, "width": 5760, "dtype": "bfloat16"}, H200)
         assert answer.match == "exact"
-        store.enrol(
-            Offer(run := Run("GPU-2", "580", "2.11", "13.0"), H200, store.view().specs, {"swiglu": answer.build})
-        )
-        assert store.claim(run.id).shape == shape(rows=1024)
+        # Today's declaration has an axis that the stored shapes lack.
+        run = Run("GPU-2", "580", "2.11", "13.0")
+        store.enrol(Offer(run, H200, [SPECS["swiglu"]], {"swiglu": answer.build}))
+        assert store.view().best("swiglu", shape(), H200).config == answer.config
+        assert SPECS["swiglu"].shape(store.claim(run.id).shape) == shape(rows=1024)
         assert store.set_withdrawn(before["runs"][0]["card"], True).winners_changed > 0
         assert store.view().best("swiglu", shape(), H200).match == "default"
 
