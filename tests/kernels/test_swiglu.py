@@ -139,6 +139,23 @@ def test_the_checksum_is_that_of_the_fp32_results_whatever_the_config(device, dt
             assert checksum.view(torch.int32).item() == expected
 
 
+FOUR_STEPS = {"BLOCK": 128, "STREAM": False, "num_warps": 1, "STEPS": 4, "num_stages": 1}
+
+
+def test_the_checksum_covers_every_step_of_whole_and_ragged_programs(device):
+    a, checksum = torch.randn(3, 602, device=device), torch.zeros(1, dtype=torch.int32, device=device)
+    y = swiglu(a, 1.702, flex(checksum_scale=checksum), config=FOUR_STEPS)
+    assert checksum.item() == xor_of(y)
+
+
+@pytest.mark.parametrize("place", [0, 511, 512, 902])
+def test_the_actual_scale_sees_a_negative_peak_in_any_step(device, place):
+    a, actual = torch.ones(903, 2, device=device, dtype=torch.float16), torch.zeros(1, device=device)
+    a[place] = torch.tensor([64, -9])
+    swiglu(a, 1.702, flex(None, actual_scale=actual), config=FOUR_STEPS)
+    assert actual.item() == pytest.approx(64 * 8 / 65472, rel=1e-6, abs=0)
+
+
 def test_the_references_checksum_is_that_of_its_results(device):
     checksum = torch.zeros(1, dtype=torch.int32, device=device)
     y = swiglu_torch(torch.randn(5, 6, device=device), 1.702, flex(checksum_scale=checksum))
