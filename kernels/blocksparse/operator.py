@@ -2,13 +2,12 @@
 
 import torch
 
-from tiletune.client.runtime import launch
-from tiletune.core.values import Config, Shape
-from tiletune.kernels.blocksparse.launcher import output_shape, product_sizes
-from tiletune.kernels.blocksparse.plan import BLOCKS, MODES, Plan
-from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
-from tiletune.kernels.common import DTYPE_NAMES, check_input, check_launchable, check_same_device, on_device_of
-from tiletune.kernels.registered import wants_gradient
+from tiletune.core.values import Config
+from tiletune.kernels.blocksparse.layouts import checked_layout, pattern_of
+from tiletune.kernels.blocksparse.plan import MODES, checked_block, make_plan, output_shape, product_sizes
+from tiletune.kernels.blocksparse.registered import multiply, multiply_into
+from tiletune.kernels.common import check_input, check_same_device
+from tiletune.kernels.registered import needs_autograd, needs_operator
 
 
 class matmul:
@@ -30,15 +29,9 @@ class matmul:
     ) -> None:
         if mode not in MODES:
             raise NotImplementedError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
-        if block not in BLOCKS:
-            raise ValueError(f"block must be one of {BLOCKS}, not {block!r}")
-        layout = torch.as_tensor(layout, device="cpu")
-        if layout.ndim != 3:
-            raise ValueError(f"layout must have shape [heads, rows, columns], not {tuple(layout.shape)}")
-        if ((layout != 0) & (layout != 1)).any():
-            raise ValueError("layout must hold only 0 and 1")
+        block, layout = checked_block(block), checked_layout(layout)
         transposes = bool(trans_a), bool(trans_b), bool(trans_c)
-        self._plan = Plan.build((layout != 0).contiguous(), int(block), mode, torch.device(device), transposes)
+        self._plan = make_plan(layout, pattern_of(layout), block, mode, torch.device(device), transposes)
 
     def __call__(
         self, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None, *, config: Config | None = None
@@ -46,40 +39,24 @@ class matmul:
         plan = self._plan
         self._check_operand("a", a, a, plan.mode == "dsd")
         self._check_operand("b", b, a, plan.mode == "dds")
-        shape = self._shape(a, b)
+        self._check_sizes(a, b)
         if out is None:
-            out = a.new_empty(output_shape(plan, a, b))
-        else:
-            self._check_out(out, a, b)
-        if out.numel() == 0 or a.numel() == 0 or b.numel() == 0:
-            return out.zero_()
-        with on_device_of(a):
-            launch(BLOCKSPARSE, shape, a.device, config, plan, a, b, shape["tf32"], out)
-        return out
+            return multiply(plan, a, b, config)
+        self._check_out(out, a, b)
+        if any(needs_operator(each) or needs_autograd(each) for each in (a, b, out)):
+            return out.copy_(multiply(plan, a, b, config))
+        # Autograd must learn of the write, in case it saved `out` for another operation.
+        torch.autograd.graph.increment_version(out)
+        return multiply_into(out, plan, a, b, config)
 
-    def _shape(self, a: torch.Tensor, b: torch.Tensor) -> Shape:
+    def _check_sizes(self, a: torch.Tensor, b: torch.Tensor) -> None:
         plan = self._plan
         m, k, right_k, n = product_sizes(plan, a, b)
         if k != right_k:
             raise ValueError(f"a has K = {k} but b has K = {right_k}, after their transposes")
-        heads, rows, columns = plan.layout.shape
-        result, covered = (n, m) if plan.trans_c else (m, n), (rows * plan.block, columns * plan.block)
+        result, covered = (n, m) if plan.trans_c else (m, n), (plan.rows * plan.block, plan.columns * plan.block)
         if plan.mode == "sdd" and result != covered:
             raise ValueError(f"the product has shape {result}, but the layout covers {covered}")
-        return {
-            "mode": plan.mode,
-            "block": plan.block,
-            "m": m,
-            "n": n,
-            "k": k,
-            "density": plan.nnz / max(heads * rows * columns, 1),
-            "dtype": DTYPE_NAMES[a.dtype],
-            "batch": a.shape[0] * heads,
-            "trans_a": plan.trans_a,
-            "trans_b": plan.trans_b,
-            "trans_c": plan.trans_c,
-            "tf32": a.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
-        }
 
     def _check_operand(self, name: str, tensor: torch.Tensor, a: torch.Tensor, sparse: bool) -> None:
         plan = self._plan
@@ -87,8 +64,8 @@ class matmul:
         if sparse and tensor.shape[1:] != (plan.nnz, plan.block, plan.block):
             expected = f"[batch, nnz = {plan.nnz}, {plan.block}, {plan.block}]"
             raise ValueError(f"{name} is sparse in {plan.mode}, so its shape must be {expected}, not {tensor.shape}")
-        if not sparse and (tensor.ndim != 4 or tensor.shape[1] != plan.layout.shape[0]):
-            expected = f"[batch, H = {plan.layout.shape[0]}, rows, columns]"
+        if not sparse and (tensor.ndim != 4 or tensor.shape[1] != plan.heads):
+            expected = f"[batch, H = {plan.heads}, rows, columns]"
             raise ValueError(f"{name} is dense in {plan.mode}, so its shape must be {expected}, not {tensor.shape}")
         if tensor.shape[0] != a.shape[0]:
             raise ValueError(f"a has batch size {a.shape[0]} but {name} has {tensor.shape[0]}")
@@ -97,20 +74,25 @@ class matmul:
         self._check_like("out", out, a)
         if out.shape != (expected := output_shape(self._plan, a, b)):
             raise ValueError(f"out must have shape {expected}, not {tuple(out.shape)}")
-        repeats = any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True))
-        if out.numel() and (repeats or _overlap(out, a) or _overlap(out, b)):
+        if not any(needs_operator(each) for each in (a, b, out)) and out.numel() and _shares_memory(out, a, b):
             raise ValueError("out must not share memory with a, b or itself")
 
     def _check_like(self, name: str, tensor: torch.Tensor, a: torch.Tensor) -> None:
         check_input(name, tensor)
-        if wants_gradient(tensor):
-            raise NotImplementedError(
-                f"{name} requires a gradient, but this kernel is forward-only; detach it or use torch.no_grad()"
-            )
-        check_launchable(name, tensor)
-        check_same_device(name, tensor, self._plan.entries.device)
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{name} has layout {tensor.layout}; `from_bsr` converts a BSR tensor")
+        check_same_device(name, tensor, self._plan.tables.device)
         if tensor.dtype != a.dtype:
             raise ValueError(f"a has dtype {a.dtype} but {name} has dtype {tensor.dtype}")
+
+
+def _shares_memory(out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return _overlap(out, a) or _overlap(out, b)
 
 
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:

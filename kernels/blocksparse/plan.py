@@ -1,61 +1,76 @@
-"""A product's fixed options, and the index tables that its layout gives."""
+"""What is fixed about a product: its mode, its transposes and its layout's tables."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from tiletune.kernels.blocksparse.tables import Walk, build_tables, walks_for
+
 BLOCKS = (16, 32, 64, 128)
 MODES = ("sdd", "dsd", "dds")
-GROUP_SIZES = (1, 2, 4, 8, 16)
-WIDEST_TILE = 256
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     mode: str
-    block: int
     trans_a: bool
     trans_b: bool
     trans_c: bool
-    layout: torch.Tensor
-    """Boolean [heads, rows, columns], on the CPU."""
+    block: int
+    heads: int
+    rows: int
+    columns: int
+    """The layout's, in blocks."""
     nnz: int
-    flipped: bool
-    """Whether the kernel walks the stored layout by columns."""
-    entries: torch.Tensor
-    """[nnz, 2], row by row: each block's column and its place in the sparse tensor."""
-    tasks: dict[int, torch.Tensor]
-    """[n, 4]: head, row, first entry and number of entries. sdd has a table per group size; the others one, at 0."""
+    pattern: str
+    tables: torch.Tensor
+    spans: Sequence[int]
+    layout: torch.Tensor | None = None
+    """Only the reference reads it."""
 
-    @classmethod
-    def build(
-        cls, layout: torch.Tensor, block: int, mode: str, device: torch.device, transposes: tuple[bool, bool, bool]
-    ) -> "Plan":
-        trans_a, trans_b, _ = transposes
-        # dds runs as the transposed dsd product.
-        flipped = {"sdd": False, "dsd": trans_a, "dds": not trans_b}[mode]
-        places = (layout.flatten().cumsum(0) - 1).view(layout.shape)
-        walked, places = (layout.mT, places.mT) if flipped else (layout, places)
-        entries = torch.stack([walked.nonzero()[:, 2], places[walked]], dim=1)
-
-        counts = walked.sum(dim=2).flatten()
-        numbers, height = torch.arange(len(counts), device="cpu"), max(walked.shape[1], 1)
-        rows = torch.stack([numbers // height, numbers % height, counts.cumsum(0) - counts, counts], dim=1)
-        if mode == "sdd":
-            tasks = {size: _split_rows(rows, size) for size in GROUP_SIZES if size * block <= WIDEST_TILE}
-        else:
-            # Longest rows first, so that short ones fill the gaps at the end.
-            tasks = {0: rows[counts.argsort(descending=True, stable=True)]}
-        tasks = {size: table.to(device, torch.int32) for size, table in tasks.items()}
-        return cls(mode, block, *transposes, layout, len(entries), flipped, entries.to(device, torch.int32), tasks)
+    def tasks(self, walk: Walk) -> tuple[int, int]:
+        """Their offset in the tables, and their number."""
+        position = walks_for(self.block)[walk]
+        return self.spans[position], self.spans[position + 1]
 
 
-def _split_rows(rows: torch.Tensor, size: int) -> torch.Tensor:
-    """Cuts each row into groups of at most `size` blocks."""
-    per_row = (rows[:, 3] + size - 1) // size
-    owners = torch.repeat_interleave(per_row)
-    skipped = size * (torch.arange(len(owners), device="cpu") - (per_row.cumsum(0) - per_row)[owners])
-    groups = rows[owners]
-    groups[:, 2] += skipped
-    groups[:, 3] = (groups[:, 3] - skipped).clamp(max=size)
-    return groups
+def checked_block(block: int) -> int:
+    if block not in BLOCKS:
+        raise ValueError(f"block must be one of {BLOCKS}, not {block!r}")
+    return int(block)
+
+
+def make_plan(
+    layout: torch.Tensor, pattern: str, block: int, mode: str, device: torch.device, transposes: tuple[bool, bool, bool]
+) -> Plan:
+    # Autograd could not save tables made in inference mode.
+    with torch.inference_mode(False):
+        tables, spans = build_tables(layout, block)
+        tables = tables.to(device)
+    heads, rows, columns = layout.shape
+    return Plan(mode, *transposes, block, heads, rows, columns, int(layout.sum()), pattern, tables, spans, layout)
+
+
+def gradient_plans(plan: Plan) -> tuple[Plan, Plan]:
+    """The gradient of a is a product of the result's gradient and b; that of b, of a and the result's gradient."""
+    c, a, b = list(plan.mode)
+    trans_a, trans_b, trans_c = plan.trans_a, plan.trans_b, plan.trans_c
+    return (
+        plan._replace(mode=a + c + b, trans_a=trans_c, trans_b=not trans_b, trans_c=trans_a),
+        plan._replace(mode=b + a + c, trans_a=not trans_a, trans_b=trans_c, trans_c=trans_b),
+    )
+
+
+def product_sizes(plan: Plan, a: torch.Tensor, b: torch.Tensor) -> tuple[int, int, int, int]:
+    """M and K of the left operand, then K and N of the right one, after their transposes."""
+    sparse = (plan.rows * plan.block, plan.columns * plan.block)
+    left = sparse if plan.mode == "dsd" else (a.shape[2], a.shape[3])
+    right = sparse if plan.mode == "dds" else (b.shape[2], b.shape[3])
+    return left[plan.trans_a], left[not plan.trans_a], right[plan.trans_b], right[not plan.trans_b]
+
+
+def output_shape(plan: Plan, a: torch.Tensor, b: torch.Tensor) -> tuple[int, int, int, int]:
+    if plan.mode == "sdd":
+        return a.shape[0], plan.nnz, plan.block, plan.block
+    m, _, _, n = product_sizes(plan, a, b)
+    return (a.shape[0], plan.heads, n, m) if plan.trans_c else (a.shape[0], plan.heads, m, n)

@@ -1,14 +1,18 @@
 """Block-sparse matmul's tuning declaration."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core.grids import Grid
-from tiletune.core.values import Config, Shape
+from tiletune.core.values import Shape
+from tiletune.kernels.blocksparse import space
 from tiletune.kernels.blocksparse.launcher import launch_product
-from tiletune.kernels.blocksparse.plan import BLOCKS, MODES, Plan
+from tiletune.kernels.blocksparse.layouts import PATTERNS, make_layout
+from tiletune.kernels.blocksparse.plan import BLOCKS, MODES, Plan, make_plan
 from tiletune.kernels.blocksparse.reference import product_fp64
 from tiletune.kernels.common import DTYPE_AXIS, DTYPES, ROUNDING
 
@@ -16,12 +20,6 @@ from tiletune.kernels.common import DTYPE_AXIS, DTYPES, ROUNDING
 _SPARSE = {"sdd": ("m", "n", "trans_c"), "dsd": ("m", "k", "trans_a"), "dds": ("k", "n", "trans_b")}
 # Common densities (5%, 10%, 25%, 50%) lie mid-bucket, so that random layouts around one of them share a winner.
 _DENSITY_EDGES = (0.01, 0.03, 0.07, 0.15, 0.35, 0.7, 1.0)
-_TILES: Grid = {
-    "TILE_N": [16, 32, 64, 128, 256],
-    "TILE_K": [16, 32, 64, 128],
-    "SWAP": [False, True],
-    "num_warps": [2, 4, 8],
-}
 
 
 def _check_shape(shape: Shape) -> None:
@@ -32,43 +30,21 @@ def _check_shape(shape: Shape) -> None:
         raise ValueError("tf32=true needs dtype=float32")
 
 
-def _constraint(config: Config, shape: Shape) -> bool:
-    block, tile_n, tile_k = shape["block"], config["TILE_N"], config["TILE_K"]
-    if shape["mode"] == "sdd":
-        suits_mode = "GROUP" not in config and tile_n >= block and tile_k >= 32 - 16 * (shape["dtype"] == "float32")
-    else:
-        suits_mode = "GROUP" in config and tile_k <= block and tile_n >= 64
-    sums_per_thread = block * tile_n // (32 * config["num_warps"])
-    # Exact fp32 has no matrix instruction: its product is unrolled into one multiply-add per term.
-    unrolled = sums_per_thread * tile_k if shape["dtype"] == "float32" and not shape["tf32"] else 0
-    return bool(suits_mode and 2 <= sums_per_thread <= 128 and unrolled <= 2048)
-
-
-def _default(shape: Shape) -> Config:
-    """Modest tiles, which fit in 64 KiB of shared memory."""
-    block, wide = shape["block"], shape["dtype"] == "float32"
-    config: Config = {
-        "TILE_N": max(64, block) if wide else 128,
-        "TILE_K": 16 if wide else 32 if shape["mode"] == "sdd" else min(block, 32),
-        "SWAP": block < 64,
-        "num_warps": 4,
-    }
-    return {**config, "num_stages": 3} if shape["mode"] == "sdd" else {**config, "GROUP": 4, "num_stages": 4}
-
-
 def _make_inputs(shape: Shape, device: torch.device) -> tuple[Plan, torch.Tensor, torch.Tensor, bool]:
     mode, block, batch = shape["mode"], shape["block"], shape["batch"]
     rows, columns = (size // block for size in _stored(shape, *_SPARSE[mode]))
-    nnz = max(1, round(shape["density"] * rows * columns))
-    layout = (torch.randperm(rows * columns) < nnz).view(1, rows, columns)
-    plan = Plan.build(layout, block, mode, device, (shape["trans_a"], shape["trans_b"], shape["trans_c"]))
+    layout = make_layout(shape["pattern"], rows, columns, shape["density"])
+    plan = make_plan(
+        layout, shape["pattern"], block, mode, device, (shape["trans_a"], shape["trans_b"], shape["trans_c"])
+    )
 
     def operand(own_mode: str) -> torch.Tensor:
-        sizes = (nnz, block, block) if mode == own_mode else (1, *_stored(shape, *_SPARSE[own_mode]))
+        sizes = (plan.nnz, block, block) if mode == own_mode else (1, *_stored(shape, *_SPARSE[own_mode]))
         return torch.randn(batch, *sizes, dtype=DTYPES[shape["dtype"]], device=device)
 
     # Scaled so that results are near 1, which gives the absolute tolerance its meaning.
-    terms = shape["k"] if mode == "sdd" else max(block, shape["k"] * shape["density"])
+    is_even = mode != "sdd" and shape["pattern"] in ("random", "banded")
+    terms = max(block, shape["k"] * shape["density"]) if is_even else shape["k"]
     return plan, operand("dsd").div_(math.sqrt(terms)), operand("dds"), shape["tf32"]
 
 
@@ -90,9 +66,20 @@ def _bytes(shape: Shape) -> float:
     return float(shape["batch"] * elements * DTYPES[shape["dtype"]].itemsize)
 
 
-def _suite(size: int, blocks: list[int], densities: list[float], dtype: str) -> list[Grid]:
+def _cubes(size: int, blocks: Sequence[int], densities: list[float], **others: Sequence[Any]) -> Grid:
     sizes = {"m": [size], "n": [size], "k": [size]}
-    return [{"mode": MODES, "block": blocks, **sizes, "density": densities, "dtype": [dtype]}]
+    return {"mode": MODES, "block": blocks, **sizes, "density": densities, "dtype": ["bfloat16"], **others}
+
+
+def _attention(length: int, depth: int, block: int) -> list[Grid]:
+    """Causal attention over 32 heads: the scores, the weighted values, and the gradients of keys and of values."""
+    rows = length // block
+    shared = _cubes(length, [block], [(rows + 1) / (2 * rows)], batch=[32], pattern=["causal"])
+    return [
+        {**shared, "mode": ["sdd"], "k": [depth], "trans_b": [True]},
+        {**shared, "mode": ["dsd"], "n": [depth], "trans_a": [False, True]},
+        {**shared, "mode": ["dds"], "m": [depth], "trans_a": [True], "trans_c": [True]},
+    ]
 
 
 BLOCKSPARSE = register(
@@ -107,15 +94,12 @@ BLOCKSPARSE = register(
             DTYPE_AXIS,
             Axis("batch", ranged=True, bucketed=True, default=1),
             *(Axis(name, "bool", default=False) for name in ("trans_a", "trans_b", "trans_c", "tf32")),
+            Axis("pattern", "text", choices=PATTERNS, default="random"),
         ],
         check_shape=_check_shape,
-        space=[
-            {**_TILES, "num_stages": [2, 3, 4, 5]},
-            # Reading the layout takes pipeline stages of its own, so dsd and dds gain from more of them.
-            {**_TILES, "GROUP": [1, 4, 16], "num_stages": [2, 3, 4, 5, 7]},
-        ],
-        constraint=_constraint,
-        default=_default,
+        space=space.SPACE,
+        constraint=space.constraint,
+        default=space.default,
         make_inputs=_make_inputs,
         launch=launch_product,
         reference=product_fp64,
@@ -123,9 +107,19 @@ BLOCKSPARSE = register(
         bytes=_bytes,
         flops=lambda shape: 2 * shape["batch"] * shape["m"] * shape["n"] * shape["k"] * shape["density"],
         suites={
-            "tiny": _suite(32, [16], [0.5], "float32"),
-            "starter": _suite(4096, [64], [0.25], "bfloat16"),
-            "pruned": _suite(4096, [64, 128], [0.1, 0.25, 0.5], "bfloat16"),
+            "tiny": [_cubes(32, [16], [0.5], dtype=["float32"])],
+            "starter": [_cubes(4096, [64], [0.25])],
+            "pruned": [
+                _cubes(4096, BLOCKS, [0.1, 0.25, 0.5]),
+                # A linear layer, and the gradient of its weight.
+                _cubes(4096, [64, 128], [0.25], mode=["dds"], trans_b=[True]),
+                _cubes(4096, [64, 128], [0.25], mode=["sdd"], trans_a=[True], trans_c=[True]),
+            ],
+            "patterns": [
+                _cubes(4096, [64], [65 / 128], pattern=["causal"]),
+                _cubes(4096, [64], [0.1], pattern=["banded", "heavy"]),
+            ],
+            "attention": [*_attention(2048, 64, 32), *_attention(4096, 128, 128)],
         },
     )
 )

@@ -1,0 +1,70 @@
+"""The configs of block-sparse matmul: a grid for each of its three kernels."""
+
+from tiletune.core.grids import Grid
+from tiletune.core.values import Config, Shape
+
+_BOTH = [False, True]
+_COMMON: Grid = {"TILE_N": [64, 128, 256], "num_warps": [4, 8], "num_stages": [3, 4]}
+_GROUPS = [1, 4, 16]
+SPACE: list[Grid] = [
+    {"TILE_M": [16, 32, 64, 128], "TILE_K": [16, 32, 64], "TMA": _BOTH, "HALVE": _BOTH, **_COMMON},
+    {"TILE_K": [16, 32, 64], "SWAP": _BOTH, "TMA": _BOTH, "PERSISTENT": _BOTH, "GROUP": _GROUPS, **_COMMON},
+    {"TILE_M": [64, 128], "TILE_K": [32, 64], "GROUP": _GROUPS, **_COMMON},
+]
+# Up to these densities, a random layout's rows share too few columns to gain from one tile.
+_TOO_SPARSE_FOR_BANDS = {16: 0.07, 32: 0.15}
+
+
+def constraint(config: Config, shape: Shape) -> bool:
+    """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
+    if ("HALVE" in config) != (shape["mode"] == "sdd"):
+        return False
+    suits_kernel = _suits_sampled if "HALVE" in config else _suits_rows if "PERSISTENT" in config else _suits_bands
+    area, warps = config.get("TILE_M", shape["block"]) * config["TILE_N"], config["num_warps"]
+    suits_warps = area <= 128 * 128 if warps == 4 else area >= 128 * 128
+    if shape["dtype"] == "float32":
+        # Exact fp32 has no matrix instruction: its product is unrolled into one multiply-add per term.
+        unrolled = 0 if shape["tf32"] else area // (32 * warps) * config["TILE_K"]
+        is_plain = config.get("TILE_M", shape["block"]) == shape["block"] and not config.get("TMA")
+        suits_dtype = is_plain and config["TILE_K"] <= 32 and config["num_stages"] == 3 and unrolled <= 2048
+    else:
+        # Short steps are for GPUs with little shared memory, which have no TMA.
+        longest = min(shape["block"], 64) if "PERSISTENT" in config else 64
+        is_short = config["TILE_K"] == 32 < longest and not config.get("TMA") and config["num_stages"] == 4
+        suits_dtype = config["TILE_K"] == longest or is_short
+    return bool(suits_warps and suits_dtype and suits_kernel(config, shape["block"]))
+
+
+def _suits_sampled(config: Config, block: int) -> bool:
+    tile_m, tile_n = config["TILE_M"], config["TILE_N"]
+    fits = tile_n >= block if tile_m == block else tile_m > max(block, 32) and tile_n >= 128
+    return bool(fits and (tile_m >= 64 or not config["TMA"]) and (not config["HALVE"] or tile_n == 256 <= 4 * block))
+
+
+def _suits_rows(config: Config, block: int) -> bool:
+    suits_swap = (config["SWAP"] or not config["TMA"]) if block < 64 else (not config["SWAP"] or config["TILE_N"] > 64)
+    suits_grid = not config["PERSISTENT"] or (config["TMA"] and block >= 64)
+    return bool(config["TILE_K"] <= block and suits_swap and suits_grid)
+
+
+def _suits_bands(config: Config, block: int) -> bool:
+    return bool(config["TILE_M"] > block and config["TILE_K"] >= block)
+
+
+def default(shape: Shape) -> Config:
+    """Modest tiles, which fit in 64 KiB of shared memory."""
+    block, wide = shape["block"], shape["dtype"] == "float32"
+    rows_are_alike = shape["pattern"] == "banded" or shape["density"] > _TOO_SPARSE_FOR_BANDS.get(block, 1)
+    in_bands = block < 64 and rows_are_alike and not wide
+    common = {"TILE_N": max(64, block) if wide else 128, "num_warps": 4, "num_stages": 3 if wide else 4}
+    if shape["mode"] == "sdd":
+        return {
+            "TILE_M": 128 if in_bands else block,
+            "TILE_K": 16 if wide else 32,
+            "TMA": False,
+            "HALVE": False,
+        } | common
+    if in_bands:
+        return {"TILE_M": 64, "TILE_K": 32, "GROUP": 4} | common
+    choices = {"SWAP": block < 64, "TMA": False, "PERSISTENT": False, "GROUP": 4}
+    return {"TILE_K": 16 if wide else min(block, 32)} | choices | common
