@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -70,6 +71,16 @@ def empty_state(folder: Path) -> dict[str, str]:
         "TILETUNE_CACHE": str(folder / "cache"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
     }
+
+
+def tune_missing(kernel: str, shapes: Sequence[Mapping[str, Any]]) -> None:
+    from tiletune.client import explain, refresh
+
+    if missing := [axes for axes in shapes if explain(kernel, **axes).answer.match != "exact"]:
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+            print(json.dumps(missing), file=file, flush=True)
+            subprocess.run([*TILETUNE, "tune", kernel, "--shapes", file.name], check=True, stdout=sys.stderr)
+    refresh()
 
 
 def run_json(command: Sequence[str], environment: Mapping[str, str], timeout: float = 540) -> tuple[Any, float]:

@@ -9,8 +9,10 @@ import triton
 
 from benchmarks import peers
 from tiletune.core.values import Config, canonical
-from tiletune.kernels.blocksparse.kernel import sampled_product
-from tiletune.kernels.blocksparse.launcher import output_shape
+from tiletune.kernels.blocksparse.descriptors import source_of
+from tiletune.kernels.blocksparse.plan import output_shape
+from tiletune.kernels.blocksparse.sparse_result import sampled_product
+from tiletune.kernels.blocksparse.tables import Walk
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
 
 
@@ -18,31 +20,32 @@ def with_triton(configs: list[Config], inputs: Any) -> tuple[Config, int]:
     plan, a, b, _ = inputs
     out = a.new_empty(output_shape(plan, a, b))
 
-    def tasks(arguments: dict[str, Any]) -> torch.Tensor:
-        return plan.tasks[arguments["TILE_N"] // plan.block]
-
     def as_triton_config(config: Config) -> triton.Config:
-        constants = {name: value for name, value in config.items() if not name.startswith("num_")}
-        return triton.Config(constants, num_warps=config["num_warps"], num_stages=config["num_stages"])
+        """It also holds the arguments that the launcher derives from a config."""
+        tile_m, tile_n, tile_k = config["TILE_M"], config["TILE_N"], config["TILE_K"]
+        arguments = {name: config[name] for name in ("TILE_M", "TILE_N", "TILE_K", "HALVE")}
+        arguments["tasks_at"], arguments["n_tasks"] = plan.tasks(Walk(False, tile_m, tile_n))
+        arguments["a_source"], arguments["A_FORM"] = source_of(a, tile_m, tile_k, config["TMA"])
+        arguments["b_source"], arguments["B_FORM"] = source_of(
+            b, tile_k, tile_n, config["TMA"] and tile_n == plan.block
+        )
+        return triton.Config(arguments | {"STAGES": config["num_stages"]}, num_warps=config["num_warps"])
 
     choices = [as_triton_config(config) for config in configs]
-    kernel = triton.heuristics({"tasks_ptr": tasks, "n_tasks": lambda arguments: len(tasks(arguments))})(
-        sampled_product
-    )
-    kernel = triton.autotune(choices, key=["k"])(kernel)
+    kernel = triton.autotune(choices, key=[])(sampled_product)
     kernel[lambda arguments: (arguments["n_tasks"],)](
-        *(a, b, out),
-        entries_ptr=plan.entries,
+        out_ptr=out,
+        table_ptr=plan.tables,
+        m=a.shape[2],
         k=a.shape[3],
-        a_strides=a.stride(),
-        b_strides=b.stride(),
-        out_strides=out.stride(),
+        strides=(a.stride(), b.stride(), out.stride()),
         BLOCK=plan.block,
-        RAGGED=False,
+        SWAP=False,
         PRECISION="ieee",
+        ARCH=0,
     )
     torch.cuda.synchronize()
-    return configs[choices.index(kernel.best_config)], len(configs)
+    return configs[[*map(id, choices)].index(id(kernel.best_config))], len(configs)
 
 
 def with_helion(configs: list[Config], inputs: Any) -> tuple[Config, int]:

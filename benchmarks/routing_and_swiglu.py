@@ -7,7 +7,6 @@ import argparse
 import functools
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,8 +16,8 @@ import torch
 
 from benchmarks import peers
 from benchmarks.calls import Call, calls_for
-from benchmarks.harness import TILETUNE, empty_state, host_microseconds, peak_bytes, report, side_by_side, table
-from tiletune.client import Tolerance, explain, refresh
+from benchmarks.harness import empty_state, host_microseconds, peak_bytes, report, side_by_side, table, tune_missing
+from tiletune.client import Tolerance, explain
 from tiletune.client.registry import find_kernel
 from tiletune.core import grids
 from tiletune.core.values import Config, Shape, describe
@@ -41,13 +40,6 @@ FP8 = [
 FEWEST_ROWS_FOR_COPY = 8192
 
 Row = dict[str, Any]
-
-
-def tune_missing(kernel: str, shapes: list[Shape]) -> None:
-    for axes in shapes:
-        if explain(kernel, **axes).answer.match != "exact":
-            subprocess.run([*TILETUNE, "tune", kernel, *describe(axes).split()], check=True, stdout=sys.stderr)
-    refresh()
 
 
 def plain_swiglu(a: torch.Tensor, alpha: float, limit: float) -> torch.Tensor:

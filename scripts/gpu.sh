@@ -21,7 +21,7 @@ export PYTHONPATH="$scratch/site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 # Without torch's cache of memory, a stray access falls outside every allocation.
 memcheck() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 300 compute-sanitizer --tool memcheck --error-exitcode 1 \
-    "$python" -m pytest -q -p no:benchmark --tb=short -n 8 tests/kernels/test_routing.py tests/kernels/test_swiglu.py
+    "$python" -m pytest -q -p no:benchmark --tb=short -n 8 tests/kernels/test_{routing,swiglu,blocksparse}.py
 }
 
 run_step() {
@@ -34,13 +34,14 @@ run_step() {
     fleet_tests) "${pytest[@]}" tests/test_worker.py ;;
     client_tests) "${pytest[@]}" tests/test_client.py tests/test_runtime.py tests/test_shipped.py ;;
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
-    end_to_end | routing_and_swiglu | tuning_speed | client_cost) timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
+    end_to_end | routing_and_swiglu | blocksparse | tuning_speed | client_cost)
+      timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
     *) echo "unknown step $1" && false ;;
   esac
 }
 
 [ $# -gt 0 ] || set -- kernel_tests memcheck tuner_tests fleet_tests client_tests \
-  end_to_end routing_and_swiglu tuning_speed client_cost
+  end_to_end routing_and_swiglu blocksparse tuning_speed client_cost
 failed=0
 for step in "$@"; do
   echo "== $step, at ${SECONDS} s"

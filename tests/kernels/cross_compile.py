@@ -7,6 +7,7 @@ import torch
 import triton
 
 from tests.kernels.common import sample_configs
+from tests.kernels.products import PERSISTENT, SAMPLED
 from tiletune.client.registry import load_kernels
 from tiletune.kernels.routing import gradient
 from tiletune.kernels.routing.launcher import launch_routing, launch_tables
@@ -29,6 +30,7 @@ SHAPES = [
     ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 16, "dtype": "bfloat16"}),
     ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 128, "dtype": "float16", "k": 37}),
     ("blocksparse", {**PRODUCT, "mode": "dsd", "block": 128, "dtype": "bfloat16"}),
+    ("blocksparse", {**PRODUCT, "mode": "dds", "block": 16, "dtype": "bfloat16"}),
     ("blocksparse", {**PRODUCT, "mode": "dds", "block": 32, "dtype": "float32", "m": 20}),
 ]
 
@@ -40,7 +42,7 @@ def main(target):
     for name, axes in SHAPES:
         tunable = tunables[name]
         inputs = tunable.make_inputs(tunable.spec.shape(axes), torch.device("cpu"))
-        for number, config in enumerate(sample_configs(tunable, 1, **axes)):
+        for number, config in enumerate(configs_of(tunable, axes)):
             with watch_launches(dry=True) as planned:
                 tunable.launch(config, *inputs)
             verdicts = [compiler.compile(request) for request in planned.requests]
@@ -51,6 +53,14 @@ def main(target):
             )
     compile_the_options()
     print(json.dumps(report))
+
+
+def configs_of(tunable, axes):
+    """The default and one more. A product's is given, so that tensor descriptors are among the arguments."""
+    default, other = sample_configs(tunable, 1, **axes)
+    if tunable.name != "blocksparse":
+        return [default, other]
+    return [default, SAMPLED if axes["mode"] == "sdd" else PERSISTENT] if axes["block"] == 128 else [default]
 
 
 def compile_the_options():

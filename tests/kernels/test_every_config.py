@@ -1,4 +1,4 @@
-"""Every config of routing and SwiGLU, on shapes that are ragged in every way."""
+"""Every config of the built-in kernels, on shapes that are ragged in every way."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import pytest
 from tests.kernels.common import poisoned
 from tiletune.client import Tolerance
 from tiletune.core import grids
+from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
 from tiletune.kernels.routing.tuning import ROUTING
 from tiletune.kernels.swiglu.tuning import SWIGLU
 from tiletune.tuner.checking import find_difference
@@ -25,6 +26,20 @@ ACTIVATED = [
     {"rows": 1021, "width": 2878, "dtype": "bfloat16"},
     {"rows": 77, "width": 5762, "dtype": "float8_e4m3fn", "tracked": True},
 ]
+# Layouts with an odd number of rows and some empty ones. TMA can address the first two free sizes and not the next two.
+MULTIPLIED = [
+    {"block": block, "m": 11 * block, "n": 13 * block, "k": 9 * block, "density": 0.3, "batch": 7, **rest}
+    for block in (16, 32, 64, 128)
+    for rest in [
+        {"mode": "sdd", "dtype": "bfloat16", "k": 328, "trans_a": block < 64, "trans_c": block == 64},
+        {"mode": "dsd", "dtype": "bfloat16", "n": 1096, "trans_a": block in (32, 128), "pattern": "heavy"},
+        {"mode": "sdd", "dtype": "float16", "k": 101, "trans_b": True, "pattern": "causal"},
+        {"mode": "dds", "dtype": "float16", "m": 333, "trans_c": block > 32, "density": 0.15},
+        {"mode": "sdd", "dtype": "float32", "k": 37, "tf32": True},
+        {"mode": "dsd", "dtype": "float32", "n": 20, "tf32": True},
+    ]
+]
+MULTIPLIED += [{**shape, "tf32": False} for shape in MULTIPLIED if shape["dtype"] == "float32"]
 
 
 def groups(tunable, shapes):
@@ -32,9 +47,9 @@ def groups(tunable, shapes):
     for shape in map(tunable.spec.shape, shapes):
         by_block = {}
         for config in tunable.configs(shape):
-            by_block.setdefault(config.get("BLOCK"), []).append(config)
+            by_block.setdefault((config.get("BLOCK") or config.get("TILE_N"), config.get("TILE_K")), []).append(config)
         for block, configs in by_block.items():
-            yield pytest.param(tunable, shape, configs, id="-".join(map(str, [*shape.values(), block])))
+            yield pytest.param(tunable, shape, configs, id="-".join(map(str, [tunable.name, *shape.values(), *block])))
 
 
 def test_the_shapes_leave_out_no_config_that_any_shape_allows():
@@ -46,7 +61,10 @@ def test_the_shapes_leave_out_no_config_that_any_shape_allows():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tunable", "shape", "configs"), [*groups(ROUTING, ROUTED), *groups(SWIGLU, ACTIVATED)])
+@pytest.mark.parametrize(
+    ("tunable", "shape", "configs"),
+    [*groups(ROUTING, ROUTED), *groups(SWIGLU, ACTIVATED), *groups(BLOCKSPARSE, MULTIPLIED)],
+)
 def test_each_passes_with_the_same_bits_each_time(device, tunable, shape, configs):
     def outcome(function, *config):
         copies = copy_inputs(inputs)

@@ -5,42 +5,13 @@ import itertools
 import pytest
 import torch
 
-from tests.kernels.common import assert_same_leaves, poisoned, sample_configs
-from tiletune.client.registry import find_kernel
+from tests.kernels.common import assert_same_leaves, poisoned
+from tests.kernels.products import BANDS, PERSISTENT, ROWS, SAMPLED, Product, assert_matches
 from tiletune.kernels.blocksparse import matmul
 from tiletune.kernels.routing import routing, routing_torch
 from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
-from tiletune.tuner.checking import find_difference
 
 pytestmark = pytest.mark.gpu
-
-PRODUCT = {"m": 512, "n": 768, "k": 1024, "density": 0.3, "batch": 3}
-AWKWARD = [
-    ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 16, "dtype": "bfloat16", "k": 1001, "trans_c": True}),
-    ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 64, "dtype": "float16", "trans_b": True}),
-    ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 32, "dtype": "float32", "tf32": True}),
-    ("blocksparse", {**PRODUCT, "mode": "dsd", "block": 128, "dtype": "bfloat16", "n": 333, "trans_a": True}),
-    ("blocksparse", {**PRODUCT, "mode": "dsd", "block": 16, "dtype": "float32"}),
-    ("blocksparse", {**PRODUCT, "mode": "dds", "block": 32, "dtype": "bfloat16", "m": 528}),
-]
-
-
-@pytest.mark.parametrize(("name", "axes"), AWKWARD, ids=str)
-def test_sampled_configs_pass_on_awkward_shapes_with_the_same_bits_each_time(device, name, axes):
-    from triton.runtime.errors import OutOfResources
-
-    tunable = find_kernel(name)
-    shape = tunable.spec.shape(axes)
-    inputs = tunable.make_inputs(shape, device)
-    expected = tunable.reference(*inputs)
-    for config in sample_configs(tunable, 8, **axes):
-        try:
-            first, second = (poisoned(tunable.launch, config, *inputs) for _ in range(2))
-        except OutOfResources:
-            assert config != tunable.default(shape)
-            continue
-        assert find_difference(first, expected, tunable.tolerance(shape)) is None, config
-        assert find_difference(first, second, type(tunable.tolerance(shape))(0, 0)) is None, config
 
 
 def test_one_expert_may_get_all_the_slots_that_two_launches_allow(device):
@@ -100,6 +71,28 @@ def test_first_launches_inside_graph_capture(device):
     torch.testing.assert_close(blocks[0, 1], a[0, 0, :32] @ a[0, 0, 32:].T, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("mode", "config"), [("dsd", PERSISTENT), ("dds", BANDS), ("sdd", SAMPLED)], ids=str)
+def test_a_product_and_its_gradients_replay_from_a_graph_and_allocate_only_results(device, mode, config):
+    def step(function, **options):
+        result = function(*operands, **options)
+        return result.detach(), *torch.autograd.grad(result, operands, torch.ones_like(result))
+
+    product, graph = Product(mode, block=64, device=device), torch.cuda.CUDAGraph()
+    operands = [each.requires_grad_() for each in product.operands(72, torch.bfloat16)]
+    torch.cuda.reset_peak_memory_stats()
+    with torch.no_grad():
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        size = product.op(*operands, config=config).nbytes
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == size
+    with torch.cuda.graph(graph):
+        replayed = step(product.op, config=config)
+    for each in operands:
+        each.detach().normal_()
+    graph.replay()
+    for pair in zip(replayed, step(product.dense), strict=True):
+        assert_matches(*pair)
+
+
 def test_more_than_2_to_the_31_elements(device):
     if torch.cuda.get_device_properties(device).total_memory < 32 * 2**30:
         pytest.skip("needs 32 GiB of GPU memory")
@@ -122,11 +115,25 @@ def test_more_than_2_to_the_31_elements(device):
 
     layout = torch.zeros(1, 1, 625)
     layout[0, 0, -1] = 1
-    identity = torch.eye(128, dtype=a.dtype, device=device)[None, None]
-    assert torch.equal(matmul(layout, 128, "dsd", device)(identity, a[None, None])[0, 0], a[-128:])
+    identity, matrix = torch.eye(128, dtype=a.dtype, device=device)[None, None], a[None, None]
+    for config in (None, ROWS, PERSISTENT):
+        assert torch.equal(matmul(layout, 128, "dsd", device)(identity, matrix, config=config)[0, 0], a[-128:])
+    tall = matmul(layout, 128, "dsd", device, trans_a=True)(identity, matrix[:, :, -128:], config=ROWS)
+    assert (torch.equal(tall[0, 0, -128:], a[-128:]), tall[0, 0, -256:-128].any()) == (True, False)
+    del tall
+    layout = torch.zeros(1, 1, 1250)
+    layout[0, 0, -1] = 1
+    identity = identity[:, :, :64, :64]
+    assert torch.equal(matmul(layout, 64, "dsd", device)(identity, matrix, config=BANDS)[0, 0], a[-64:])
+    for config in (None, SAMPLED):
+        assert torch.equal(
+            matmul(layout.mT, 64, "sdd", device)(matrix[..., :64], identity, config=config)[0, 0], a[-64:, :64]
+        )
 
 
 def test_more_than_65535_batches(device):
     a = torch.randn(70_000, 1, 16, 16, dtype=torch.float16, device=device)
-    result = matmul(torch.ones(1, 1, 1), 16, "dsd", device)(a, a)
-    torch.testing.assert_close(result, (a.float() @ a.float()).half())
+    expected, heads = (a.float() @ a.float()).half(), a.transpose(0, 1)
+    for mode in ("sdd", "dsd", "dds"):
+        torch.testing.assert_close(matmul(torch.ones(1, 1, 1), 16, mode, device)(a, a), expected)
+        torch.testing.assert_close(matmul(torch.ones(70_000, 1, 1), 16, mode, device)(heads, heads)[0], expected[:, 0])

@@ -1,4 +1,4 @@
-"""Routing and SwiGLU as operators of torch."""
+"""The built-in kernels as operators of torch."""
 
 import runpy
 from pathlib import Path
@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
 from tests.kernels.common import assert_same_leaves
+from tests.kernels.products import LAYOUT, Product, assert_matches
 from tiletune.kernels.routing import compute_expt_data, routing, routing_from_bitmatrix
 from tiletune.kernels.routing.request import logits_request, picks_request
 from tiletune.kernels.swiglu import FlexCtx, InFlexData, OutFlexData, PrecisionConfig, swiglu
@@ -30,7 +31,10 @@ def calls(device):
     request, positions = logits_request(logits.detach(), 2, True, None, 1, None), torch.arange(6, device=device).int()
     a = torch.randn(3, 4, device=device)
     options = (1.702, 1.0, a.dtype, True, 3 * one.int(), 2 * one, 3 * one)
+    product = Product("dsd", (True, False, True), LAYOUT[:1], device=device)
+    factors = [each.requires_grad_() for each in product.operands(3, batch=1)]
     return {
+        "blocksparse": (ops.blocksparse, *factors, None, *product.op._plan[:-1]),
         "routing": (ops.routing, *logits_request(logits, 2, False, None, 2, one.int()), None),
         "routing of given ids": (ops.routing, *logits_request(logits, 2, True, ids, 1, 2), None),
         "routing of given picks": (
@@ -100,6 +104,33 @@ def test_the_other_functions_and_options_compile_whole(device, backend):
     assert (found[-1][2] > 0, found[-1][3].view(torch.int32)) == (True, expected[-1][3].view(torch.int32))
 
 
+def test_block_sparse_products_compile_whole_for_any_size_and_layout(device, backend):
+    def attend(scores, mix, q, v):
+        return mix(scores(q, q).tanh(), v)
+
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend=backend)
+    for layout, depth in [(torch.ones(1, 2, 2).tril(), 5), (torch.ones(1, 3, 3).triu(), 20)]:
+        scores, mix = (
+            Product("sdd", (False, True, False), layout, device=device),
+            Product("dsd", layout=layout, device=device),
+        )
+        inputs = [torch.randn(1, 1, 16 * layout.shape[1], depth, device=device, requires_grad=True) for _ in "qv"]
+        found, expected = compiled(scores.op, mix.op, *inputs), attend(scores.dense, mix.dense, *inputs)
+        assert_matches(found, expected)
+        gradients = (torch.autograd.grad(each.sum(), inputs) for each in (found, expected))
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert backend.frame_count == 1
+
+
+def test_a_compiled_product_takes_out_and_a_config(device, backend):
+    product = Product("sdd", device=device)
+    a, b = product.operands(5, batch=1)
+    config = {"TILE_M": 16, "TILE_N": 64, "TILE_K": 32, "TMA": False, "HALVE": False, "num_warps": 4, "num_stages": 3}
+    out = torch.empty(1, 6, 16, 16, device=device)
+    assert torch.compile(lambda: product.op(a, b, out, config=config), fullgraph=True, backend=backend)() is out
+    assert_matches(out, product.dense(a, b))
+
+
 def test_a_config_may_be_an_argument_of_the_compiled_function(device, backend):
     compiled = torch.compile(routing, fullgraph=True, dynamic=True, backend=backend)
     logits = torch.randn(5, 64, device=device)
@@ -125,6 +156,7 @@ def test_compiled_into_cuda_graphs(device):
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-def test_the_example_layer_matches_plain_pytorch(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "moe_layer.py"), run_name="__main__")
-    assert "5 gradients match" in capsys.readouterr().out
+@pytest.mark.parametrize(("name", "verdict"), [("moe_layer", "5 gradients match"), ("pruned_linear", "layer matches")])
+def test_the_example_layer_matches_plain_pytorch(capsys, name, verdict):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"), run_name="__main__")
+    assert verdict in capsys.readouterr().out
