@@ -22,17 +22,19 @@ def with_triton(configs: list[Config], inputs: Any) -> tuple[Config, int]:
 
     def as_triton_config(config: Config) -> triton.Config:
         """It also holds the arguments that the launcher derives from a config."""
-        tile_m, tile_n, tile_k = config["TILE_M"], config["TILE_N"], config["TILE_K"]
+        tile_m, tile_n, tile_k, tma = config["TILE_M"], config["TILE_N"], config["TILE_K"], config["TMA"]
         arguments = {name: config[name] for name in ("TILE_M", "TILE_N", "TILE_K", "HALVE")}
         arguments["tasks_at"], arguments["n_tasks"] = plan.tasks(Walk(False, tile_m, tile_n))
-        arguments["a_source"], arguments["A_FORM"] = source_of(a, tile_m, tile_k, config["TMA"])
-        arguments["b_source"], arguments["B_FORM"] = source_of(
-            b, tile_k, tile_n, config["TMA"] and tile_n == plan.block
-        )
+        arguments["A_FORM"] = source_of(a, tile_m, tile_k, tma)[1]
+        arguments["B_FORM"] = source_of(b, tile_k, tile_n, tma and tile_n == plan.block)[1]
         return triton.Config(arguments | {"STAGES": config["num_stages"]}, num_warps=config["num_warps"])
 
+    sources = {
+        "a_source": lambda given: source_of(a, given["TILE_M"], given["TILE_K"], given["A_FORM"])[0],
+        "b_source": lambda given: source_of(b, given["TILE_K"], given["TILE_N"], given["B_FORM"])[0],
+    }
     choices = [as_triton_config(config) for config in configs]
-    kernel = triton.autotune(choices, key=[])(sampled_product)
+    kernel = triton.autotune(choices, key=[])(triton.heuristics(sources)(sampled_product))
     kernel[lambda arguments: (arguments["n_tasks"],)](
         out_ptr=out,
         table_ptr=plan.tables,
@@ -45,7 +47,7 @@ def with_triton(configs: list[Config], inputs: Any) -> tuple[Config, int]:
         ARCH=0,
     )
     torch.cuda.synchronize()
-    return configs[[*map(id, choices)].index(id(kernel.best_config))], len(configs)
+    return configs[choices.index(kernel.best_config)], len(configs)
 
 
 def with_helion(configs: list[Config], inputs: Any) -> tuple[Config, int]:

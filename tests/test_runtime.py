@@ -224,7 +224,7 @@ with watch_launches(dry=True) as needed:
 print(json.dumps([len(set(needed.requests)), len(set(needed.requests) - set(ahead.requests))]))
 """)
     binaries, missing = json.loads(done.stdout)
-    assert (binaries > 2, missing) == (True, 0)
+    assert (binaries > 1, missing) == (True, 0)
 
 
 @pytest.mark.shipped

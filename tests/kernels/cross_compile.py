@@ -57,10 +57,10 @@ def main(target):
 
 def configs_of(tunable, axes):
     """The default and one more. A product's is given, so that tensor descriptors are among the arguments."""
-    default, other = sample_configs(tunable, 1, **axes)
-    if tunable.name != "blocksparse":
-        return [default, other]
-    return [default, SAMPLED if axes["mode"] == "sdd" else PERSISTENT] if axes["block"] == 128 else [default]
+    configs = sample_configs(tunable, 1, **axes)
+    if tunable.name == "blocksparse":
+        configs[1:] = [SAMPLED if axes["mode"] == "sdd" else PERSISTENT] if axes["block"] == 128 else []
+    return configs
 
 
 def compile_the_options():
