@@ -13,6 +13,8 @@ from torch.autograd.forward_ad import unpack_dual
 
 from tiletune.core.values import Config
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 
 def wants_gradient(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
@@ -24,8 +26,11 @@ def needs_autograd(tensor: torch.Tensor) -> bool:
 
 
 def needs_operator(tensor: torch.Tensor) -> bool:
-    """A plain eager call skips torch's dispatcher, which would take longer than the launch."""
-    return torch.compiler.is_compiling() or type(tensor) is not torch.Tensor
+    """A plain eager call skips torch's dispatcher, which would take longer than the launch.
+
+    Only the dispatcher gives a lazily negated or zero tensor the memory that it stands for.
+    """
+    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or tensor.is_neg() or tensor._is_zerotensor()
 
 
 def eager_function(name: str, run: Callable[..., Any], remember: Callable[..., None], differentiate: Any) -> Any:

@@ -65,7 +65,7 @@ def row_product(
     await_earlier_kernels(ARCH)
     sparse, dense = (sparse_source, strides[0], None, None), (dense_source, strides[1], None, n)
     out = out_source, strides[2], None, n
-    across = tl.cdiv(n, TILE_N).to(tl.int32)
+    across = tl.cast(tl.cdiv(n, TILE_N), tl.int32)
     STEPS: tl.constexpr = BLOCK // TILE_K
     sums = no_sums(BLOCK, TILE_N, SWAP)
     if not PERSISTENT:
@@ -141,7 +141,7 @@ def band_product(
     out = out_ptr, strides[2], m, n
     ROWS: tl.constexpr = TILE_M // BLOCK
     ENTRIES: tl.constexpr = TILE_K // BLOCK
-    batch, task, left = _locate(tl.program_id(0), n_tasks, tl.cdiv(n, TILE_N).to(tl.int32), group)
+    batch, task, left = _locate(tl.program_id(0), n_tasks, tl.cast(tl.cdiv(n, TILE_N), tl.int32), group)
     head, band, first, count = read_task(table_ptr, tasks_at, task)
     top, left = band.to(tl.int64) * TILE_M, left.to(tl.int64) * TILE_N
 

@@ -38,6 +38,9 @@ def multiply_into(
         return out.zero_()
     shape = shape_of(plan, a, b)
     with on_device_of(a):
+        if a.is_cuda:
+            # Making a tensor descriptor needs a context, which a new thread gets with its first call to CUDA.
+            torch.cuda.is_current_stream_capturing()
         launch(BLOCKSPARSE, shape, a.device, config, plan, a, b, shape["tf32"], out)
     return out
 

@@ -27,11 +27,11 @@ SHAPES = [
     ("routing", {"tokens": 1, "experts": 1, "topk": 1, "dtype": "bfloat16"}),
     ("routing", {"tokens": 1024, "experts": 128, "topk": 4, "dtype": "bfloat16"}),
     ("routing", {"tokens": 16384, "experts": 256, "topk": 8, "dtype": "float16"}),
-    ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 16, "dtype": "bfloat16"}),
+    ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 16, "dtype": "bfloat16", "k": 1}),
     ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 128, "dtype": "float16", "k": 37}),
     ("blocksparse", {**PRODUCT, "mode": "dsd", "block": 128, "dtype": "bfloat16"}),
-    ("blocksparse", {**PRODUCT, "mode": "dds", "block": 16, "dtype": "bfloat16"}),
-    ("blocksparse", {**PRODUCT, "mode": "dds", "block": 32, "dtype": "float32", "m": 20}),
+    ("blocksparse", {**PRODUCT, "mode": "dds", "block": 16, "dtype": "bfloat16", "m": 1}),
+    ("blocksparse", {**PRODUCT, "mode": "dds", "block": 32, "dtype": "float32", "m": 1}),
 ]
 
 

@@ -80,9 +80,9 @@ def test_random_layouts_sizes_strides_and_configs(device, seed):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("free", [128 * 4 + 8, 21])
+@pytest.mark.parametrize("free", [128 * 4 + 8, 1])
 def test_each_algorithm_with_and_without_tma(device, mode, block, config, free):
-    """The wider size leaves a last group of column tiles short; the odd one cannot be described to TMA."""
+    """The wider size leaves a last group of column tiles short; Triton makes the other a constant."""
     product = Product(mode, block=block, device=device)
     a, b = product.operands(free, torch.float16, batch=1)
     assert_matches(poisoned(product.op, a, b, config=config), product.dense(a, b))

@@ -1,6 +1,7 @@
 """What the interpreter cannot show: real concurrency, large sizes, graphs and streams."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -91,6 +92,14 @@ def test_a_product_and_its_gradients_replay_from_a_graph_and_allocate_only_resul
     graph.replay()
     for pair in zip(replayed, step(product.dense), strict=True):
         assert_matches(*pair)
+
+
+def test_a_tma_launch_may_be_a_threads_first_use_of_the_gpu(device):
+    product = Product("dsd", block=64, device=device)
+    a, b = product.operands(64, torch.bfloat16)
+    out = product.op(a, b, config=ROWS).zero_()
+    with ThreadPoolExecutor(1) as thread:
+        assert_matches(thread.submit(product.op, a, b, out, config=ROWS).result(), product.dense(a, b))
 
 
 def test_more_than_2_to_the_31_elements(device):

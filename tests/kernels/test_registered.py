@@ -138,6 +138,19 @@ def test_a_config_may_be_an_argument_of_the_compiled_function(device, backend):
         assert_same_leaves(compiled(logits, 2, config={"LAUNCHES": 1, "num_warps": warps}), routing(logits, 2))
 
 
+def test_lazily_negated_and_zero_tensors_count_with_their_values(device):
+    product = Product("dsd", device=device)
+    a, b = product.operands(6, batch=1)
+    for call in (
+        lambda x: product.op(a, x),
+        lambda x: swiglu(x, 1.0, PrecisionConfig(None)),
+        lambda x: routing(x[0, 0], 2),
+    ):
+        assert_same_leaves(call(torch.complex(b, -b).conj().imag), call(b))
+    assert_matches(product.op(a, b, torch.zeros_like(product.op(a, b)).cfloat().conj().imag), product.dense(a, b))
+    assert not torch.autograd.grad(product.op(a, b.requires_grad_()).sgn().sum(), b)[0].any()
+
+
 def test_forward_mode_gradients_are_refused(device):
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(*torch.randn(2, 3, 4, device=device))
