@@ -66,7 +66,8 @@ def product_sizes(plan: Plan, a: torch.Tensor, b: torch.Tensor) -> tuple[int, in
     sparse = (plan.rows * plan.block, plan.columns * plan.block)
     left = sparse if plan.mode == "dsd" else (a.shape[2], a.shape[3])
     right = sparse if plan.mode == "dds" else (b.shape[2], b.shape[3])
-    return left[plan.trans_a], left[not plan.trans_a], right[plan.trans_b], right[not plan.trans_b]
+    left, right = left[::-1] if plan.trans_a else left, right[::-1] if plan.trans_b else right
+    return left[0], left[1], right[0], right[1]
 
 
 def output_shape(plan: Plan, a: torch.Tensor, b: torch.Tensor) -> tuple[int, int, int, int]:

@@ -7,7 +7,14 @@ _BOTH = [False, True]
 _COMMON: Grid = {"TILE_N": [64, 128, 256], "num_warps": [4, 8], "num_stages": [3, 4]}
 _GROUPS = [1, 4, 16]
 SPACE: list[Grid] = [
-    {"TILE_M": [16, 32, 64, 128], "TILE_K": [16, 32, 64], "TMA": _BOTH, "HALVE": _BOTH, **_COMMON},
+    {
+        "TILE_M": [16, 32, 64, 128],
+        "TILE_K": [16, 32, 64],
+        "TMA": _BOTH,
+        "HALVE": _BOTH,
+        **_COMMON,
+        "num_stages": [2, 3, 4],
+    },
     {"TILE_K": [16, 32, 64], "SWAP": _BOTH, "TMA": _BOTH, "PERSISTENT": _BOTH, "GROUP": _GROUPS, **_COMMON},
     {"TILE_M": [64, 128], "TILE_K": [32, 64], "GROUP": _GROUPS, **_COMMON},
 ]
@@ -31,7 +38,10 @@ def constraint(config: Config, shape: Shape) -> bool:
         # Short steps are for GPUs with little shared memory, which have no TMA.
         longest = min(shape["block"], 64) if "PERSISTENT" in config else 64
         is_short = config["TILE_K"] == 32 < longest and not config.get("TMA") and config["num_stages"] == 4
-        suits_dtype = config["TILE_K"] == longest or is_short
+        # Such a tile of a product with few terms is mostly a store, and gains from room for more programs.
+        is_one_large_block = config.get("TILE_M") == config["TILE_N"] == shape["block"] == 128
+        is_usual = config["num_stages"] > 2 and (config["TILE_K"] == longest or is_short)
+        suits_dtype = is_usual or (is_one_large_block and config["TILE_K"] >= 32)
     return bool(suits_warps and suits_dtype and suits_kernel(config, shape["block"]))
 
 
