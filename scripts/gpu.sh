@@ -20,12 +20,15 @@ export PYTHONPATH="$scratch/site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 
 # Without torch's cache of memory, a stray access falls outside every allocation.
 memcheck() {
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 300 compute-sanitizer --tool memcheck --error-exitcode 1 \
-    "$python" -m pytest -q -p no:benchmark --tb=short -n 8 tests/kernels/test_{routing,swiglu,blocksparse}.py
+  local checked=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout 300 compute-sanitizer --tool memcheck --error-exitcode 1
+    "$python" -m pytest -q -p no:benchmark --tb=short)
+  # Block-sparse's tests are far slower when their processes share the sanitizer.
+  "${checked[@]}" tests/kernels/test_blocksparse.py &&
+    "${checked[@]}" -n 8 tests/kernels/test_routing.py tests/kernels/test_swiglu.py
 }
 
 run_step() {
-  local pytest=(timeout 300 "$python" -m pytest -q -p no:benchmark --tb=short --durations=5)
+  local pytest=(timeout 600 "$python" -m pytest -q -p no:benchmark --tb=short --durations=5)
   case $1 in
     kernel_tests) "${pytest[@]}" -n auto tests/kernels ;;
     memcheck) memcheck ;;

@@ -107,7 +107,7 @@ BLOCKSPARSE = register(
         bytes=_bytes,
         flops=lambda shape: 2 * shape["batch"] * shape["m"] * shape["n"] * shape["k"] * shape["density"],
         suites={
-            "tiny": [_cubes(32, [16], [0.5], dtype=["float32"])],
+            "tiny": [_cubes(32, [16], [0.5], dtype=["float16"])],
             "starter": [_cubes(4096, [64], [0.25])],
             "pruned": [
                 _cubes(4096, BLOCKS, [0.1, 0.25, 0.5]),
