@@ -7,8 +7,9 @@ run: $(VENV)/installed
 	$(VENV)/bin/tiletune up $(if $(PORT),--port $(PORT))
 
 # On a GPU the tests run one at a time, because the tuner flags a card that other processes use.
+# Elsewhere many of them wait for a server, so there is one process more than cores.
 test: $(VENV)/installed
-	$(VENV)/bin/pytest -q -n $$(nvidia-smi -L >/dev/null 2>&1 && echo 0 || echo auto) --maxprocesses 4
+	$(VENV)/bin/pytest -q -n $$(nvidia-smi -L >/dev/null 2>&1 && echo 0 || expr $$(getconf _NPROCESSORS_ONLN) + 1) --maxprocesses 4
 
 check: $(VENV)/installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" scripts/check.sh

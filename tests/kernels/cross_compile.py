@@ -42,7 +42,7 @@ def main(target):
     for name, axes in SHAPES:
         tunable = tunables[name]
         inputs = tunable.make_inputs(tunable.spec.shape(axes), torch.device("cpu"))
-        for number, config in enumerate(configs_of(tunable, axes)):
+        for number, config in enumerate(configs_of(tunable, axes, target)):
             with watch_launches(dry=True) as planned:
                 tunable.launch(config, *inputs)
             verdicts = [compiler.compile(request) for request in planned.requests]
@@ -55,11 +55,14 @@ def main(target):
     print(json.dumps(report))
 
 
-def configs_of(tunable, axes):
+def configs_of(tunable, axes, target):
     """The default and one more. A product's is given, so that tensor descriptors are among the arguments."""
     configs = sample_configs(tunable, 1, **axes)
     if tunable.name == "blocksparse":
         configs[1:] = [SAMPLED if axes["mode"] == "sdd" else PERSISTENT] if axes["block"] == 128 else []
+    elif tunable.name == "routing" and target != TARGETS["sm_90"]:
+        # They are the slowest to compile, and the shapes' defaults already take one, two and three launches.
+        del configs[1:]
     return configs
 
 
