@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tiletune.kernels.helpers.compile_time import INTERPRETED
+from tiletune.kernels.helpers.compile_time import INTERPRETED, unsigned_like
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -15,9 +15,17 @@ def promote_to_tensor(x: tl.tensor) -> tl.tensor:
     return tl.where(tl.full((1,), True, tl.int1), x, x)
 
 
+@triton.constexpr_function
+def is_floating(x: tl.tensor) -> bool:
+    return bool(x.dtype.is_floating()) if isinstance(x, tl.tensor) else isinstance(x, float)
+
+
 @triton.jit
-def is_floating(x: tl.tensor) -> tl.constexpr:
-    return promote_to_tensor(x).dtype.is_floating()
+def comparable(x: tl.tensor) -> tl.tensor:
+    """The interpreter compares bf16 as if its bits were an integer."""
+    if INTERPRETED and x.dtype.is_bf16():
+        x = x.to(tl.float32)
+    return x
 
 
 @triton.jit
@@ -25,14 +33,60 @@ def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """NaN if either is."""
     # The selections cost nothing, and give the operands the one type that arithmetic on them would.
     a, b = tl.where(True, a, b), tl.where(False, a, b)
-    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL).to(a.dtype)
+    return tl.minimum(comparable(a), comparable(b), propagate_nan=tl.PropagateNan.ALL).to(a.dtype)
 
 
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """NaN if either is."""
     a, b = tl.where(True, a, b), tl.where(False, a, b)
-    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL).to(a.dtype)
+    return tl.maximum(comparable(a), comparable(b), propagate_nan=tl.PropagateNan.ALL).to(a.dtype)
+
+
+@triton.jit
+def minimum_with_index(
+    a_value: tl.tensor, a_index: tl.tensor, b_value: tl.tensor, b_index: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """NaN wins, and a tie goes to the lower index."""
+    a, b = comparable(tl.where(True, a_value, b_value)), comparable(tl.where(False, a_value, b_value))
+    a_wins = tl.where((a == b) | ((a != a) & (b != b)), a_index < b_index, (a < b) | (a != a))
+    return tl.where(a_wins, a_value, b_value), tl.where(a_wins, a_index, b_index)
+
+
+@triton.jit
+def maximum_with_index(
+    a_value: tl.tensor, a_index: tl.tensor, b_value: tl.tensor, b_index: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """NaN wins, and a tie goes to the lower index."""
+    a, b = comparable(tl.where(True, a_value, b_value)), comparable(tl.where(False, a_value, b_value))
+    a_wins = tl.where((a == b) | ((a != a) & (b != b)), a_index < b_index, (a > b) | (a != a))
+    return tl.where(a_wins, a_value, b_value), tl.where(a_wins, a_index, b_index)
+
+
+@triton.jit
+def _divide(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    a, b = tl.where(True, a, b), tl.where(False, a, b)
+    # On magnitudes, as a signed division of the lowest integer by -1 is undefined.
+    UNSIGNED: tl.constexpr = unsigned_like(a.dtype)
+    dividend, divisor = tl.abs(a).to(UNSIGNED), tl.abs(tl.where(b == 0, 1, b)).to(UNSIGNED)
+    quotient, rest = dividend // divisor, dividend % divisor
+    signs_differ = (a < 0) != (b < 0)
+    quotient = tl.where(signs_differ, tl.add(quotient, rest != 0, sanitize_overflow=False), quotient).to(a.dtype)
+    rest = tl.where(signs_differ & (rest != 0), divisor - rest, rest).to(a.dtype)
+    quotient = tl.where(signs_differ, tl.sub(0, quotient, sanitize_overflow=False), quotient)
+    return tl.where(b == 0, 0, quotient), tl.where(b < 0, tl.sub(0, rest, sanitize_overflow=False), rest)
+
+
+@triton.jit
+def div_floor_integer(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Python's `a // b`, where Triton's rounds to zero. 0 if `b` is."""
+    return _divide(a, b)[0]
+
+
+@triton.jit
+def remainder_integer(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Python's `a % b`, which has the sign of `b`. 0 if `b` is."""
+    return _divide(a, b)[1]
 
 
 @triton.jit
@@ -45,3 +99,14 @@ def exp(x: tl.tensor, use_fast_math: tl.constexpr) -> tl.tensor:
     else:
         power = libdevice.exp(x)
     return power
+
+
+@triton.jit
+def randint64(seed: tl.tensor, offset: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """An int64 in [low, high) for each offset: 64 bits of Philox, modulo the range."""
+    lower, upper, _, _ = tl.randint4x(seed, tl.where(True, offset, offset))
+    bits = lower.to(tl.uint64) | (upper.to(tl.uint64) << 32)
+    first = tl.cast(low, tl.int64).to(tl.uint64)
+    span = tl.cast(high, tl.int64).to(tl.uint64) - first
+    # The whole range of int64 has a span of 2⁶⁴, which wraps to 0.
+    return (first + tl.where(span == 0, bits, bits % tl.maximum(span, 1))).to(tl.int64)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tiletune.kernels.helpers.arithmetic import comparable
+
 
 @triton.jit
 def bucketize_binary_search(
@@ -24,7 +26,8 @@ def bucketize_binary_search(
     BOUNDARIES_UNDERLYING_NUMEL is not read, so the masked lanes of a tile may name rows that do not exist.
     """
     remaining = tl.cast(BOUNDARIES_SIZE, indexing_dtype)
-    values, row_starts = tl.broadcast(tl.where(True, values, values), boundary_indices + tl.full((), 0, indexing_dtype))
+    values = comparable(tl.where(True, values, values))
+    values, row_starts = tl.broadcast(values, boundary_indices + tl.full((), 0, indexing_dtype))
     if sorter_ptr is not None:
         values, sorter_row_ptr = tl.broadcast(values, sorter_ptr + sorter_indices)
     count = tl.full(values.shape, 0, indexing_dtype)
@@ -35,7 +38,7 @@ def bucketize_binary_search(
         probe = count + (step - 1)
         if sorter_ptr is not None:
             probe = tl.load(sorter_row_ptr + probe * SORTER_STRIDE, mask=row_exists, other=0).to(indexing_dtype)
-        boundary = tl.load(boundaries_ptr + row_starts + probe * BOUNDARIES_STRIDE, mask=row_exists)
+        boundary = comparable(tl.load(boundaries_ptr + row_starts + probe * BOUNDARIES_STRIDE, mask=row_exists))
         is_below = boundary <= values if right else boundary < values
         count = tl.where(is_below | (values != values), count + step, count)
         remaining >>= 1
