@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -118,3 +119,9 @@ def test_more_sequences_than_a_grids_outer_axes_hold(kind):
     found = trace(kind, num_head=2, num_batch=len(lengths), seqused=lengths, **KEYS)
     assert sorted(items_of(found)) == every_tile(((lengths + 3) // 4).tolist(), 2)
     assert sorted(items_of(trace(kind, num_block=1, num_batch=70_000, **KEYS))) == every_tile([1] * 70_000, 1)
+
+
+def test_the_example(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "scheduled_kernel.py"), run_name="__main__")
+    assert len(capsys.readouterr().out.splitlines()) == len(KINDS)
+    assert trace("persistent", num_block=3, sm_count=2) == [[(0, 0, 0), (2, 0, 0)], [(1, 0, 0)]]
