@@ -9,22 +9,26 @@ import triton
 
 from benchmarks import peers
 from tiletune.core.values import Config, canonical
-from tiletune.kernels.blocksparse.descriptors import source_of
+from tiletune.kernels.blocksparse.launcher import tile_order
 from tiletune.kernels.blocksparse.plan import output_shape
 from tiletune.kernels.blocksparse.sparse_result import sampled_product
 from tiletune.kernels.blocksparse.tables import Walk
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
+from tiletune.kernels.descriptors import source_of
 
 
 def with_triton(configs: list[Config], inputs: Any) -> tuple[Config, int]:
     plan, a, b, _ = inputs
-    out = a.new_empty(output_shape(plan, a, b))
+    out, (m, k) = a.new_empty(output_shape(plan, a, b)), a.shape[2:]
+    grids: dict[int, tuple[int]] = {}
 
     def as_triton_config(config: Config) -> triton.Config:
         """It also holds the arguments that the launcher derives from a config."""
         tile_m, tile_n, tile_k, tma = config["TILE_M"], config["TILE_N"], config["TILE_K"], config["TMA"]
         arguments = {name: config[name] for name in ("TILE_M", "TILE_N", "TILE_K", "HALVE")}
-        arguments["tasks_at"], arguments["n_tasks"] = plan.tasks(Walk(False, tile_m, tile_n))
+        programs, order = tile_order(config, plan, Walk(False, tile_m, tile_n), out, 1, (k, m + b.shape[3]))
+        arguments |= dict(zip(("tasks_at", "task_step", "schedule"), order, strict=True))
+        grids[id(arguments["schedule"])] = (programs,)
         arguments["A_FORM"] = source_of(a, tile_m, tile_k, tma)[1]
         arguments["B_FORM"] = source_of(b, tile_k, tile_n, tma and tile_n == plan.block)[1]
         return triton.Config(arguments | {"STAGES": config["num_stages"]}, num_warps=config["num_warps"])
@@ -35,11 +39,11 @@ def with_triton(configs: list[Config], inputs: Any) -> tuple[Config, int]:
     }
     choices = [as_triton_config(config) for config in configs]
     kernel = triton.autotune(choices, key=[])(triton.heuristics(sources)(sampled_product))
-    kernel[lambda arguments: (arguments["n_tasks"],)](
+    kernel[lambda arguments: grids[id(arguments["schedule"])]](
         out_ptr=out,
         table_ptr=plan.tables,
-        m=a.shape[2],
-        k=a.shape[3],
+        m=m,
+        k=k,
         strides=(a.stride(), b.stride(), out.stride()),
         BLOCK=plan.block,
         SWAP=False,

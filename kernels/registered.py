@@ -51,11 +51,12 @@ def config_text(config: Config | None) -> str | None:
         return None
     # `index` makes a symbolic integer a constant.
     values = {name: operator.index(value) if type(value) is int else value for name, value in config.items()}
-    return "{" + "".join([f"'{name}': {value}, " for name, value in values.items()]) + "}"
+    quotes = {name: "'" if type(value) is str else "" for name, value in values.items()}
+    return "{" + "".join([f"'{name}': {quotes[name]}{value}{quotes[name]}, " for name, value in values.items()]) + "}"
 
 
 def read_config(text: str | None) -> Config | None:
     try:
         return None if text is None else dict(ast.literal_eval(text))
     except (SyntaxError, ValueError):
-        raise ValueError(f"the values of the config {text} must be numbers or booleans") from None
+        raise ValueError(f"the values of the config {text} must be numbers, booleans or plain words") from None

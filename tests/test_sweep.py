@@ -207,7 +207,7 @@ def test_a_config_that_does_not_fit_is_rejected_without_a_launch(tuner, store):
     from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
 
     tiles = {"TILE_M": [128], "TILE_N": [256], "TILE_K": [64]}
-    huge = {**tiles, "TMA": [False], "HALVE": [False], "num_warps": [8], "num_stages": [6]}
+    huge = {**tiles, "TMA": [False], "HALVE": [False], "schedule": ["single"], "num_warps": [8], "num_stages": [6]}
     axes = {"mode": "sdd", "block": 128, "m": 512, "n": 512, "k": 1024, "density": 0.5, "dtype": "bfloat16"}
     outcome = tuner.tune(dataclasses.replace(BLOCKSPARSE, space=[huge]), BLOCKSPARSE.spec.shape(axes), Options())
     assert outcome.statuses == {"ok": 1, "too_large": 1}

@@ -3,49 +3,30 @@
 import triton
 import triton.language as tl
 
+from tiletune.kernels import helpers
 from tiletune.kernels.blocksparse.tiles import (
-    POINTER,
     accumulate,
     block_pointers,
-    load_box,
-    matrix_start,
     no_sums,
     read_entries,
-    read_task,
+    scheduled_task,
     spread,
-    store_box,
     upright,
 )
+from tiletune.kernels.boxes import POINTER, load_box, matrix_start, store_box
 from tiletune.kernels.hardware import await_earlier_kernels
+from tiletune.kernels.schedulers import count_items
 
 
-@triton.jit
-def _locate(tile: tl.tensor, n_tasks: tl.tensor, across: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A tile's batch, task and column. `group` columns of a task run side by side."""
-    batch, tile = tile // (n_tasks * across), tile % (n_tasks * across)
-    first = tile // n_tasks // group * group
-    width = tl.minimum(group, across - first)
-    tile -= first * n_tasks
-    return batch, tile // width, first + tile % width
-
-
-@triton.jit
-def _tile_of_turn(turn: tl.tensor) -> tl.tensor:
-    """Tiles come longest first, so every other turn deals them backwards."""
-    programs = tl.num_programs(0)
-    return turn * programs + tl.where(turn % 2 == 0, tl.program_id(0), programs - 1 - tl.program_id(0))
-
-
-@triton.jit(do_not_specialize=["tasks_at", "n_tasks", "n_tiles", "group"])
+@triton.jit(do_not_specialize=["tasks_at", "task_step"])
 def row_product(
     sparse_source: tl.tensor,
     dense_source: tl.tensor,
     out_source: tl.tensor,
     table_ptr: tl.tensor,
     tasks_at: tl.tensor,
-    n_tasks: tl.tensor,
-    n_tiles: tl.tensor,
-    group: tl.tensor,
+    task_step: tl.tensor,
+    schedule: tl.tuple,
     n: tl.tensor,
     strides: tl.tuple,
     BLOCK: tl.constexpr,
@@ -65,12 +46,11 @@ def row_product(
     await_earlier_kernels(ARCH)
     sparse, dense = (sparse_source, strides[0], None, None), (dense_source, strides[1], None, n)
     out = out_source, strides[2], None, n
-    across = tl.cast(tl.cdiv(n, TILE_N), tl.int32)
+    tasks = table_ptr + tasks_at, task_step
     STEPS: tl.constexpr = BLOCK // TILE_K
     sums = no_sums(BLOCK, TILE_N, SWAP)
     if not PERSISTENT:
-        batch, task, left = _locate(tl.program_id(0), n_tasks, across, group)
-        head, row, first, count = read_task(table_ptr, tasks_at, task)
+        batch, left, head, row, first, count = scheduled_task(tasks, schedule, 0)
         column, place = tl.load(table_ptr + first), tl.load(table_ptr + first + 1)
         left = left.to(tl.int64) * TILE_N
         for step in tl.range(count * STEPS, num_stages=STAGES):
@@ -83,18 +63,16 @@ def row_product(
         store_box(out, (batch, head, row.to(tl.int64) * BLOCK, left), upright(sums, SWAP), OUT_FORM)
     else:
         # One loop over the steps of all this program's tiles keeps the pipeline full from one tile to the next.
-        total = 0
-        for turns in range(0, tl.cdiv(n_tiles, tl.num_programs(0)), 32):
-            tiles = _tile_of_turn(turns + tl.arange(0, 32))
-            tasks = _locate(tl.minimum(tiles, n_tiles - 1), n_tasks, across, group)[1]
-            counts = read_task(table_ptr, tasks_at, tasks)[3]
-            total += tl.sum(tl.where(tiles < n_tiles, tl.maximum(counts * STEPS, 1), 0))
+        total, n_turns = 0, count_items(schedule)
+        for some in range(0, n_turns, 32):
+            turns = some + tl.arange(0, 32)
+            counts = scheduled_task(tasks, schedule, tl.minimum(turns, n_turns - 1))[5]
+            total += tl.sum(tl.where(turns < n_turns, tl.maximum(counts * STEPS, 1), 0))
         turn, step, steps = 0, 0, 0
         batch, head, row, left, first, count, column, place = 0, 0, 0, 0, 0, 0, 0, 0
         for _ in tl.range(total, num_stages=STAGES):
             if step == steps:
-                batch, task, left = _locate(_tile_of_turn(turn), n_tasks, across, group)
-                head, row, first, count = read_task(table_ptr, tasks_at, task)
+                batch, left, head, row, first, count = scheduled_task(tasks, schedule, turn)
                 column, place = tl.load(table_ptr + first), tl.load(table_ptr + first + 1)
                 turn, step, steps = turn + 1, 0, tl.maximum(count * STEPS, 1)
             within, start = step % STEPS * TILE_K, left.to(tl.int64) * TILE_N
@@ -115,15 +93,15 @@ def row_product(
                 sums = no_sums(BLOCK, TILE_N, SWAP)
 
 
-@triton.jit(do_not_specialize=["tasks_at", "n_tasks", "group"])
+@triton.jit(do_not_specialize=["tasks_at", "task_step"])
 def band_product(
     sparse_ptr: tl.tensor,
     dense_ptr: tl.tensor,
     out_ptr: tl.tensor,
     table_ptr: tl.tensor,
     tasks_at: tl.tensor,
-    n_tasks: tl.tensor,
-    group: tl.tensor,
+    task_step: tl.tensor,
+    schedule: tl.tuple,
     m: tl.tensor,
     n: tl.tensor,
     strides: tl.tuple,
@@ -141,8 +119,7 @@ def band_product(
     out = out_ptr, strides[2], m, n
     ROWS: tl.constexpr = TILE_M // BLOCK
     ENTRIES: tl.constexpr = TILE_K // BLOCK
-    batch, task, left = _locate(tl.program_id(0), n_tasks, tl.cast(tl.cdiv(n, TILE_N), tl.int32), group)
-    head, band, first, count = read_task(table_ptr, tasks_at, task)
+    batch, left, head, band, first, count = scheduled_task((table_ptr + tasks_at, task_step), schedule, 0)
     top, left = band.to(tl.int64) * TILE_M, left.to(tl.int64) * TILE_N
 
     across = left + tl.arange(0, TILE_N)[None, :]
@@ -159,7 +136,7 @@ def band_product(
         sums = accumulate(sums, a, b, False, PRECISION)
 
     # An absent block's zeros change a sum only if they meet an infinity or a NaN, and then they make it NaN.
-    if tl.max((sums != sums).to(tl.int32)) == 0:
+    if not helpers.any(helpers.any(sums != sums, 1), 0):
         store_box(out, (batch, head, top, left), sums, POINTER)
     else:
         for row in range(ROWS):

@@ -1,19 +1,19 @@
 """Maps every mode and transpose onto the kernels, by views alone."""
 
-import functools
+from typing import Any
 
 import torch
 
 from tiletune.client.probe import interpreting
 from tiletune.core.values import Config
 from tiletune.kernels.blocksparse.dense_result import band_product, row_product
-from tiletune.kernels.blocksparse.descriptors import source_of
 from tiletune.kernels.blocksparse.plan import Plan, output_shape
 from tiletune.kernels.blocksparse.sparse_result import sampled_product
-from tiletune.kernels.blocksparse.tables import Walk
+from tiletune.kernels.blocksparse.tables import TASK_SIZE, Walk
 from tiletune.kernels.common import ceil_div
-from tiletune.kernels.hardware import HOPPER
+from tiletune.kernels.descriptors import has_tma, source_of
 from tiletune.kernels.launching import launcher_for
+from tiletune.kernels.schedulers.schedule import remembered_schedule
 
 # A larger tile leaves in two halves, as its buffer would take the shared memory of a pipeline stage.
 _LARGEST_WHOLE_STORE = 128 * 128
@@ -36,7 +36,7 @@ def launch_product(
     if plan.mode != "sdd" and plan.trans_c != (plan.mode == "dds"):
         result = out.mT
     precision = "upcast" if a.dtype == torch.bfloat16 and interpreting() else "tf32" if tf32 else "ieee"
-    launch = _launch_sampled if plan.mode == "sdd" else _launch_rows if "PERSISTENT" in config else _launch_bands
+    launch = _launch_sampled if plan.mode == "sdd" else _launch_rows if "SWAP" in config else _launch_bands
     launch(config, plan, (left, right, result), precision)
     return out
 
@@ -44,15 +44,16 @@ def launch_product(
 def _launch_sampled(config: Config, plan: Plan, views: Views, precision: str) -> None:
     left, right, result = views
     tile_m, tile_n, tile_k = config["TILE_M"], config["TILE_N"], config["TILE_K"]
-    tasks_at, n_tasks = plan.tasks(Walk(False, tile_m, tile_n))
-    tma = _uses_tma(config, left.device)
+    m, k = left.shape[2:]
+    programs, order = tile_order(config, plan, Walk(False, tile_m, tile_n), result, 1, (k, m + right.shape[3]))
+    tma = config["TMA"] and has_tma(left.device)
     a, a_form = source_of(left, tile_m, tile_k, tma)
     b, b_form = source_of(right, tile_k, tile_n, tma and tile_n == plan.block)
     choices = tile_m < _MATRIX_ROWS, precision, a_form, b_form, config["HALVE"], config["num_stages"]
     launcher_for(left.device)(
         sampled_product,
-        result.shape[0] * n_tasks,
-        (a, b, result, plan.tables, tasks_at, n_tasks, *left.shape[2:], _strides(views)),
+        programs,
+        (a, b, result, plan.tables, *order, m, k, _strides(views)),
         (plan.block, tile_m, tile_n, tile_k, *choices),
         config["num_warps"],
     )
@@ -60,10 +61,10 @@ def _launch_sampled(config: Config, plan: Plan, views: Views, precision: str) ->
 
 def _launch_rows(config: Config, plan: Plan, views: Views, precision: str) -> None:
     left, right, result = views
-    block, tile_n, tile_k, persistent = plan.block, config["TILE_N"], config["TILE_K"], config["PERSISTENT"]
-    tasks_at, n_tasks = plan.tasks(Walk(_by_columns(plan), block))
-    batch, _, _, n = result.shape
-    tiles, tma = batch * n_tasks * ceil_div(n, tile_n), _uses_tma(config, left.device)
+    block, tile_n, tile_k, n = plan.block, config["TILE_N"], config["TILE_K"], result.shape[3]
+    walk, reads = Walk(_by_columns(plan), block), (right.shape[2], tile_n)
+    programs, order = tile_order(config, plan, walk, result, ceil_div(n, tile_n), reads)
+    persistent, tma = config["schedule"].startswith("persistent"), config["TMA"] and has_tma(left.device)
     split = persistent and block * tile_n > _LARGEST_WHOLE_STORE
     sources, forms = zip(
         source_of(left, block, tile_k, tma),
@@ -73,8 +74,8 @@ def _launch_rows(config: Config, plan: Plan, views: Views, precision: str) -> No
     )
     launcher_for(left.device)(
         row_product,
-        min(tiles, _multiprocessors(left.device)) if persistent else tiles,
-        (*sources, plan.tables, tasks_at, n_tasks, tiles, config["GROUP"], n, _strides(views)),
+        programs,
+        (*sources, plan.tables, *order, n, _strides(views)),
         (block, tile_n, tile_k, config["SWAP"], precision, *forms, persistent, split, config["num_stages"]),
         config["num_warps"],
     )
@@ -82,15 +83,42 @@ def _launch_rows(config: Config, plan: Plan, views: Views, precision: str) -> No
 
 def _launch_bands(config: Config, plan: Plan, views: Views, precision: str) -> None:
     tile_m, tile_n = config["TILE_M"], config["TILE_N"]
-    tasks_at, n_tasks = plan.tasks(Walk(_by_columns(plan), tile_m))
-    batch, _, m, n = views[2].shape
+    m, n = views[2].shape[2:]
+    walk, reads = Walk(_by_columns(plan), tile_m), (views[1].shape[2], tile_n)
+    programs, order = tile_order(config, plan, walk, views[2], ceil_div(n, tile_n), reads)
     launcher_for(views[2].device)(
         band_product,
-        batch * n_tasks * ceil_div(n, tile_n),
-        (*views, plan.tables, tasks_at, n_tasks, config["GROUP"], m, n, _strides(views)),
+        programs,
+        (*views, plan.tables, *order, m, n, _strides(views)),
         (plan.block, tile_m, tile_n, config["TILE_K"], precision, config["num_stages"]),
         config["num_warps"],
     )
+
+
+def tile_order(
+    config: Config, plan: Plan, walk: Walk, result: torch.Tensor, columns: int, reads: tuple[int, int]
+) -> tuple[int, tuple[Any, ...]]:
+    """The number of programs, and the arguments that give each its tiles.
+
+    To the scheduler a task is a block, and a column of tiles is a head. Of each head of the dense operands, one such
+    column `reads` a matrix of this size. Those that run side by side get one of L2_PARTS parts of the cache.
+    """
+    tasks_at, n_tasks = plan.tasks(walk)
+    schedule = remembered_schedule(
+        config["schedule"],
+        result.device,
+        num_block=n_tasks,
+        num_head=columns,
+        num_batch=result.shape[0],
+        seqlen_k=plan.heads * reads[0] * config.get("L2_PARTS", 1),
+        headdim=reads[1],
+        headdim_v=0,
+        element_size=result.element_size(),
+    )
+    # The tables hold the longest task first, and a longest-first schedule begins with the last block.
+    if config["schedule"].endswith("lpt"):
+        return schedule.programs, (tasks_at + TASK_SIZE * (n_tasks - 1), -TASK_SIZE, schedule.state)
+    return schedule.programs, (tasks_at, TASK_SIZE, schedule.state)
 
 
 def _by_columns(plan: Plan) -> bool:
@@ -99,12 +127,3 @@ def _by_columns(plan: Plan) -> bool:
 
 def _strides(views: Views) -> tuple[tuple[int, ...], ...]:
     return views[0].stride(), views[1].stride(), views[2].stride()
-
-
-def _uses_tma(config: Config, device: torch.device) -> bool:
-    return bool(config["TMA"] and (launcher_for(device).arch >= HOPPER.value or interpreting()))
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

@@ -9,6 +9,7 @@ from tiletune.core.values import Config, Shape
 from tiletune.kernels.blocksparse.plan import Plan, gradient_plans, output_shape, product_sizes
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
 from tiletune.kernels.common import DTYPE_NAMES, check_launchable, on_device_of
+from tiletune.kernels.descriptors import bind_context
 from tiletune.kernels.registered import config_text, eager_function, needs_autograd, needs_operator, read_config
 
 _PLAN = (
@@ -38,9 +39,7 @@ def multiply_into(
         return out.zero_()
     shape = shape_of(plan, a, b)
     with on_device_of(a):
-        if a.is_cuda:
-            # Making a tensor descriptor needs a context, which a new thread gets with its first call to CUDA.
-            torch.cuda.is_current_stream_capturing()
+        bind_context(a)
         launch(BLOCKSPARSE, shape, a.device, config, plan, a, b, shape["tf32"], out)
     return out
 

@@ -1,22 +1,29 @@
-"""The configs of block-sparse matmul: a grid for each of its three kernels."""
+"""The configs of block-sparse matmul: grids for each of its three kernels."""
 
 from tiletune.core.grids import Grid
 from tiletune.core.values import Config, Shape
 
 _BOTH = [False, True]
 _COMMON: Grid = {"TILE_N": [64, 128, 256], "num_warps": [4, 8], "num_stages": [3, 4]}
-_GROUPS = [1, 4, 16]
+_BY_ROWS: Grid = {"TILE_K": [16, 32, 64], "SWAP": _BOTH, "TMA": _BOTH, **_COMMON}
+_BY_BANDS: Grid = {"TILE_M": [64, 128], "TILE_K": [32, 64], **_COMMON}
+# The sparse operand and the result pass through L2 too, so the dense operand often does better with a part of it.
+_LPT: Grid = {"schedule": ["lpt"], "L2_PARTS": [1, 2, 4]}
 SPACE: list[Grid] = [
     {
         "TILE_M": [16, 32, 64, 128],
         "TILE_K": [16, 32, 64],
         "TMA": _BOTH,
         "HALVE": _BOTH,
+        "schedule": ["single", "lpt", "persistent"],
         **_COMMON,
         "num_stages": [2, 3, 4],
     },
-    {"TILE_K": [16, 32, 64], "SWAP": _BOTH, "TMA": _BOTH, "PERSISTENT": _BOTH, "GROUP": _GROUPS, **_COMMON},
-    {"TILE_M": [64, 128], "TILE_K": [32, 64], "GROUP": _GROUPS, **_COMMON},
+    {**_BY_ROWS, "schedule": ["single", "persistent"]},
+    {**_BY_ROWS, **_LPT},
+    {**_BY_ROWS, "schedule": ["persistent_lpt"], "L2_PARTS": [1, 2, 4, 64]},
+    {**_BY_BANDS, "schedule": ["single"]},
+    {**_BY_BANDS, **_LPT},
 ]
 # Up to these densities, a random layout's rows share too few columns to gain from one tile.
 _TOO_SPARSE_FOR_BANDS = {16: 0.07, 32: 0.15}
@@ -26,7 +33,7 @@ def constraint(config: Config, shape: Shape) -> bool:
     """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
     if ("HALVE" in config) != (shape["mode"] == "sdd"):
         return False
-    suits_kernel = _suits_sampled if "HALVE" in config else _suits_rows if "PERSISTENT" in config else _suits_bands
+    suits_kernel = _suits_sampled if "HALVE" in config else _suits_rows if "SWAP" in config else _suits_bands
     area, warps = config.get("TILE_M", shape["block"]) * config["TILE_N"], config["num_warps"]
     suits_warps = area <= 128 * 128 if warps == 4 else area >= 128 * 128
     if shape["dtype"] == "float32":
@@ -36,24 +43,28 @@ def constraint(config: Config, shape: Shape) -> bool:
         suits_dtype = is_plain and config["TILE_K"] <= 32 and config["num_stages"] == 3 and unrolled <= 2048
     else:
         # Short steps are for GPUs with little shared memory, which have no TMA.
-        longest = min(shape["block"], 64) if "PERSISTENT" in config else 64
+        longest = min(shape["block"], 64) if "SWAP" in config else 64
         is_short = config["TILE_K"] == 32 < longest and not config.get("TMA") and config["num_stages"] == 4
         # Such a tile of a product with few terms is mostly a store, and gains from room for more programs.
         is_one_large_block = config.get("TILE_M") == config["TILE_N"] == shape["block"] == 128
         is_usual = config["num_stages"] > 2 and (config["TILE_K"] == longest or is_short)
         suits_dtype = is_usual or (is_one_large_block and config["TILE_K"] >= 32)
-    return bool(suits_warps and suits_dtype and suits_kernel(config, shape["block"]))
+    # The tables order one batch of a sampled product, so `lpt` can only interleave batches.
+    suits_batch = shape["mode"] != "sdd" or config["schedule"] != "lpt" or shape["batch"] > 1
+    return bool(suits_warps and suits_dtype and suits_batch and suits_kernel(config, shape["block"]))
 
 
 def _suits_sampled(config: Config, block: int) -> bool:
     tile_m, tile_n = config["TILE_M"], config["TILE_N"]
     fits = tile_n >= block if tile_m == block else tile_m > max(block, 32) and tile_n >= 128
-    return bool(fits and (tile_m >= 64 or not config["TMA"]) and (not config["HALVE"] or tile_n == 256 <= 4 * block))
+    suits_grid = config["schedule"] != "persistent" or (tile_n == 256 and config["num_warps"] == 8)
+    suits_halving = not config["HALVE"] or tile_n == 256 <= 4 * block
+    return bool(fits and suits_grid and suits_halving and (tile_m >= 64 or not config["TMA"]))
 
 
 def _suits_rows(config: Config, block: int) -> bool:
     suits_swap = (config["SWAP"] or not config["TMA"]) if block < 64 else (not config["SWAP"] or config["TILE_N"] > 64)
-    suits_grid = not config["PERSISTENT"] or (config["TMA"] and block >= 64)
+    suits_grid = "persistent" not in config["schedule"] or (config["TMA"] and block >= 64)
     return bool(config["TILE_K"] <= block and suits_swap and suits_grid)
 
 
@@ -73,8 +84,9 @@ def default(shape: Shape) -> Config:
             "TILE_K": 16 if wide else 32,
             "TMA": False,
             "HALVE": False,
+            "schedule": "single",
         } | common
     if in_bands:
-        return {"TILE_M": 64, "TILE_K": 32, "GROUP": 4} | common
-    choices = {"SWAP": block < 64, "TMA": False, "PERSISTENT": False, "GROUP": 4}
+        return {"TILE_M": 64, "TILE_K": 32, "schedule": "lpt", "L2_PARTS": 4} | common
+    choices = {"SWAP": block < 64, "TMA": False, "schedule": "lpt", "L2_PARTS": 4}
     return {"TILE_K": 16 if wide else min(block, 32)} | choices | common

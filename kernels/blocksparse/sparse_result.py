@@ -4,18 +4,17 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.blocksparse.tiles import (
-    POINTER,
     accumulate,
     block_pointers,
-    load_box,
-    matrix_start,
     no_sums,
     read_entries,
-    read_task,
+    scheduled_task,
     spread,
     upright,
 )
+from tiletune.kernels.boxes import POINTER, load_box, matrix_start
 from tiletune.kernels.hardware import await_earlier_kernels
+from tiletune.kernels.schedulers import count_items
 
 
 @triton.jit
@@ -23,9 +22,7 @@ def _sample(
     a: tl.tuple,
     b: tl.tuple,
     out: tl.tuple,
-    corner: tl.tuple,
-    entry_ptr: tl.tensor,
-    count: tl.tensor,
+    task: tl.tuple,
     BLOCK: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -36,6 +33,7 @@ def _sample(
     B_FORM: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
+    corner, entry_ptr, count = task
     batch, head, top = corner
     k = a[3]
     columns = read_entries(entry_ptr, count, TILE_M // BLOCK, TILE_N // BLOCK)[0]
@@ -60,14 +58,15 @@ def _sample(
     tl.store(block_pointers(out, batch, places, 0, BLOCK), result, mask=places >= 0)
 
 
-@triton.jit(do_not_specialize=["tasks_at", "n_tasks"])
+@triton.jit(do_not_specialize=["tasks_at", "task_step"])
 def sampled_product(
     a_source: tl.tensor,
     b_source: tl.tensor,
     out_ptr: tl.tensor,
     table_ptr: tl.tensor,
     tasks_at: tl.tensor,
-    n_tasks: tl.tensor,
+    task_step: tl.tensor,
+    schedule: tl.tuple,
     m: tl.tensor,
     k: tl.tensor,
     strides: tl.tuple,
@@ -86,41 +85,10 @@ def sampled_product(
     """A tile is a band by some of its entries, wherever their columns lie. With HALVE, a short task takes half."""
     await_earlier_kernels(ARCH)
     a, b, out = (a_source, strides[0], m, k), (b_source, strides[1], k, None), (out_ptr, strides[2])
-    head, band, first, count = read_task(table_ptr, tasks_at, tl.program_id(0) % n_tasks)
-    corner = tl.program_id(0) // n_tasks, head, band.to(tl.int64) * TILE_M
-    if HALVE and count <= TILE_N // BLOCK // 2:
-        _sample(
-            a,
-            b,
-            out,
-            corner,
-            table_ptr + first,
-            count,
-            BLOCK,
-            TILE_M,
-            TILE_N // 2,
-            TILE_K,
-            SWAP,
-            PRECISION,
-            A_FORM,
-            POINTER,
-            STAGES,
-        )
-    else:
-        _sample(
-            a,
-            b,
-            out,
-            corner,
-            table_ptr + first,
-            count,
-            BLOCK,
-            TILE_M,
-            TILE_N,
-            TILE_K,
-            SWAP,
-            PRECISION,
-            A_FORM,
-            B_FORM,
-            STAGES,
-        )
+    for turn in tl.range(count_items(schedule), num_stages=1):
+        batch, _, head, band, first, count = scheduled_task((table_ptr + tasks_at, task_step), schedule, turn)
+        task = (batch, head, band.to(tl.int64) * TILE_M), table_ptr + first, count
+        if HALVE and count <= TILE_N // BLOCK // 2:
+            _sample(a, b, out, task, BLOCK, TILE_M, TILE_N // 2, TILE_K, SWAP, PRECISION, A_FORM, POINTER, STAGES)
+        else:
+            _sample(a, b, out, task, BLOCK, TILE_M, TILE_N, TILE_K, SWAP, PRECISION, A_FORM, B_FORM, STAGES)

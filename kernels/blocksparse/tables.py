@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+TASK_SIZE = 4
 BAND_HEIGHTS = (64, 128)
 TILE_WIDTHS = (64, 128, 256)
 # Tasks that run at the same time then cover a squarish part of a sampled product, which reads the least.

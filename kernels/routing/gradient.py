@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tiletune.kernels import helpers
 from tiletune.kernels.common import ceil_div, power_of_two_from
 from tiletune.kernels.floats import round_to
 from tiletune.kernels.hardware import await_earlier_kernels
@@ -16,12 +17,8 @@ LOGITS_PER_PROGRAM = 4096
 
 @triton.jit
 def _owners(positions: tl.tensor, offsets_ptr: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """The expert of each position, or -1: a binary search for the last one that starts at or before it."""
-    ids = tl.zeros_like(positions)
-    for bit in tl.static_range(14, -1, -1):
-        if 1 << bit < E:
-            further = tl.minimum(ids + (1 << bit), E)
-            ids = tl.where(tl.load(offsets_ptr + further) <= positions, further, ids)
+    """The expert of each position, or -1: as many as end at or before it."""
+    ids = helpers.bucketize_binary_search(positions, offsets_ptr + 1, E - 1, E, 1, 0, tl.int32, True, None, None, None)
     return tl.where(positions >= 0, ids, -1)
 
 

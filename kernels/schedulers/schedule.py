@@ -45,6 +45,7 @@ def make_schedule(
     seqused: torch.Tensor | None = None,
     total_q: int | None = None,
     qhead_per_kvhead: int = 1,
+    programs_per_sm: int = 1,
     sm_count: int | None = None,
     l2_bytes: int | None = None,
 ) -> Schedule:
@@ -80,12 +81,17 @@ def make_schedule(
 
     grid = tiles, 1, 1
     if kind.startswith("persistent"):
-        grid = min(tiles, _facts(device)[0] if sm_count is None else _size("sm_count", sm_count, 1)), 1, 1
+        multiprocessors = _facts(device)[0] if sm_count is None else _size("sm_count", sm_count, 1)
+        grid = min(tiles, multiprocessors * _size("programs_per_sm", programs_per_sm, 1)), 1, 1
     elif kind == "single" and max(heads, sequences) <= _LARGEST_OUTER_AXIS:
         grid = blocks, heads, sequences
     totals = block_totals(lengths, batches, rows, packed, tile_m, blocks) if is_ragged and tiles else None
     sizes = disguised(blocks), disguised(heads), disguised(batches), disguised(fitting)
     return Schedule(grid, (*_constants(kind, tile_m, tile_n), sizes, totals))
+
+
+# For built-in kernels, whose host time counts. Not for lengths, whose values change.
+remembered_schedule = functools.lru_cache(maxsize=4096)(make_schedule)
 
 
 def check_lengths(name: str, lengths: torch.Tensor, count: int | None, device: torch.device) -> None:

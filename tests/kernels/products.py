@@ -13,11 +13,15 @@ TRANSPOSES = list(itertools.product([False, True], repeat=3))
 LAYOUT = torch.tensor([[[1, 0, 1], [0, 0, 0]], [[1, 1, 1], [0, 1, 0]]])
 
 COMMON = {"TILE_N": 128, "num_warps": 4, "num_stages": 3}
-BANDS = {**COMMON, "TILE_M": 128, "TILE_K": 64, "GROUP": 4}
-ROWS = {**COMMON, "TILE_K": 64, "SWAP": False, "TMA": True, "PERSISTENT": False, "GROUP": 4}
-PERSISTENT = {**ROWS, "PERSISTENT": True}
-SAMPLED = {**COMMON, "TILE_M": 128, "TILE_K": 64, "TMA": True, "HALVE": False}
+BANDS = {**COMMON, "TILE_M": 128, "TILE_K": 64, "schedule": "lpt", "L2_PARTS": 4}
+ROWS = {**COMMON, "TILE_K": 64, "SWAP": False, "TMA": True, "schedule": "lpt", "L2_PARTS": 4}
+PERSISTENT = {**ROWS, "schedule": "persistent_lpt"}
+SAMPLED = {**COMMON, "TILE_M": 128, "TILE_K": 64, "TMA": True, "HALVE": False, "schedule": "single"}
 WIDE = {"TILE_N": 256, "num_warps": 8}
+
+
+def plainly(config, schedule):
+    return {name: value for name, value in config.items() if name != "L2_PARTS"} | {"schedule": schedule}
 
 
 class Product:

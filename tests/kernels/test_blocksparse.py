@@ -15,6 +15,7 @@ from tests.kernels.products import (
     WIDE,
     Product,
     assert_matches,
+    plainly,
 )
 from tiletune.kernels.blocksparse import matmul, registered
 from tiletune.kernels.blocksparse.layouts import PATTERNS, make_layout
@@ -72,6 +73,9 @@ def test_random_layouts_sizes_strides_and_configs(device, seed):
         ("dsd", 64, ROWS),
         ("dds", 64, PERSISTENT),
         ("dsd", 128, PERSISTENT | WIDE | {"SWAP": True}),
+        ("dsd", 64, plainly(ROWS, "persistent")),
+        ("dds", 32, plainly(BANDS, "single")),
+        ("sdd", 64, SAMPLED | WIDE | {"schedule": "persistent"}),
         ("dds", 16, BANDS),
         ("dsd", 64, BANDS),
         ("sdd", 32, SAMPLED),

@@ -85,6 +85,7 @@ def test_grids(device):
     assert make_schedule("single", device, **sizes).grid == (5, 3, 2)
     assert make_schedule("single", device, **sizes | {"num_batch": 70_000}).grid == (15 * 70_000, 1, 1)
     assert make_schedule("lpt", device, **sizes).grid == (30, 1, 1)
+    assert make_schedule("persistent", device, **sizes, sm_count=4, programs_per_sm=3).grid == (12, 1, 1)
     assert make_schedule("varlen", device, **sizes, **lengths).grid == (3 * ((20 + 2 * 3) // 4), 1, 1)
 
 
