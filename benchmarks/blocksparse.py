@@ -5,10 +5,8 @@ It launches what a fresh install is served, and first tunes the shapes for which
 
 import argparse
 import functools
-import os
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ from torch.sparse._triton_ops import bsr_dense_mm
 
 from benchmarks import peers
 from benchmarks.calls import Call, calls_for
-from benchmarks.harness import empty_state, host_microseconds, peak_bytes, report, side_by_side, table, tune_missing
+from benchmarks.harness import host_microseconds, peak_bytes, report, shipped_or_tuned, side_by_side, table
 from tiletune.client import Tolerance, explain
 from tiletune.core.values import Shape, describe
 from tiletune.kernels.blocksparse import to_bsr, to_dense
@@ -66,7 +64,7 @@ def measure(shape: Shape) -> Row:
     torch.manual_seed(2024)
     inputs, served = BLOCKSPARSE.make_inputs(shape, torch.device("cuda")), explain("blocksparse", **shape)
     plan, a, b, _ = inputs
-    ours, make_peer, reference = calls_for("blocksparse", inputs)
+    ours, make_peer, reference = calls_for("blocksparse", shape, inputs)
     pair, expected = {"tuned": ours, "old": make_peer()}, reference(*inputs)
     sparse = pair | (bsr_products(plan, a) if plan.mode == "dsd" and is_plain(shape) else {})
     if difference := find_difference(ours(*inputs), expected, BLOCKSPARSE.tolerance(shape)):
@@ -126,12 +124,7 @@ def main() -> None:
     peers.make_importable()
     shapes = [shape for suite in SUITES for shape in suite_shapes(BLOCKSPARSE, suite)]
 
-    with tempfile.TemporaryDirectory() as folder:
-        environment = empty_state(Path(folder))
-        del environment["TRITON_CACHE_DIR"]
-        os.environ.clear()
-        os.environ.update(environment)
-        tune_missing("blocksparse", shapes)
+    with shipped_or_tuned(blocksparse=shapes):
         rows = [measure(shape) for shape in shapes]
 
     cells = [row for row in rows if is_plain(row["shape"]) and row["shape"]["pattern"] == "random"]

@@ -6,25 +6,34 @@ from typing import Any, NamedTuple
 
 from triton.runtime.jit import KernelInterface
 
+from tiletune.client import runtime
 from tiletune.client.registry import find_kernel
+from tiletune.core.values import Shape
 from tiletune.kernels import swiglu as own_swiglu
 from tiletune.kernels.blocksparse import matmul
 from tiletune.kernels.routing import routing
 from tiletune.kernels.routing.outputs import assemble
 from tiletune.kernels.routing.request import Request as RoutingRequest
 from tiletune.kernels.swiglu.request import Request as SwigluRequest
+from tiletune.tuner.nests import tensors
 
 Call = Callable[..., Any]
 
 
 class Calls(NamedTuple):
     ours: Call
-    make_peer: Callable[[], Call]
+    make_peer: Callable[[], Call] | None
     reference: Call
 
 
-def calls_for(kernel: str, inputs: Sequence[Any]) -> Calls:
-    return {"routing": _routing, "swiglu": _swiglu, "blocksparse": _blocksparse}[kernel](*inputs)
+def calls_for(kernel: str, shape: Shape, inputs: Sequence[Any]) -> Calls:
+    """A kernel that is not listed has no peer, and is launched through the lookup that its public function uses."""
+    if listed := {"routing": _routing, "swiglu": _swiglu, "blocksparse": _blocksparse}.get(kernel):
+        return listed(*inputs)
+    tunable, device = find_kernel(kernel), tensors(inputs)[0].device
+    return Calls(
+        lambda *own, config=None: runtime.launch(tunable, shape, device, config, *own), None, tunable.reference
+    )
 
 
 def _routing(first: RoutingRequest) -> Calls:

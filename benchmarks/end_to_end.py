@@ -38,8 +38,8 @@ def main() -> None:
     rows = [
         (
             f"{row['kernel']} {describe(row['shape'])}",
-            *(f"{row[name]:.2f}" for name in ("default", "tuned", "peer")),
-            *(f"{row[name] / row['tuned']:.2f}x" for name in ("default", "peer")),
+            *(f"{row[name]:.2f}" if name in row else "" for name in ("default", "tuned", "peer")),
+            *(f"{row[name] / row['tuned']:.2f}x" if name in row else "" for name in ("default", "peer")),
         )
         for row in used
     ]

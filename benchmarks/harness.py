@@ -1,5 +1,6 @@
 """Times the product and its peers side by side, and writes reports."""
 
+import contextlib
 import gc
 import json
 import os
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,14 +74,22 @@ def empty_state(folder: Path) -> dict[str, str]:
     }
 
 
-def tune_missing(kernel: str, shapes: Sequence[Mapping[str, Any]]) -> None:
+@contextlib.contextmanager
+def shipped_or_tuned(**shapes: Sequence[Mapping[str, Any]]) -> Iterator[None]:
+    """Serves what a fresh install is served, and first tunes each kernel's shapes for which that is not `exact`."""
     from tiletune.client import explain, refresh
 
-    if missing := [axes for axes in shapes if explain(kernel, **axes).answer.match != "exact"]:
-        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-            print(json.dumps(missing), file=file, flush=True)
-            subprocess.run([*TILETUNE, "tune", kernel, "--shapes", file.name], check=True, stdout=sys.stderr)
-    refresh()
+    with tempfile.TemporaryDirectory() as folder:
+        environment = empty_state(Path(folder))
+        del environment["TRITON_CACHE_DIR"]
+        os.environ.clear()
+        os.environ.update(environment)
+        for kernel, wanted in shapes.items():
+            if missing := [axes for axes in wanted if explain(kernel, **axes).answer.match != "exact"]:
+                (file := Path(folder) / "shapes.json").write_text(json.dumps(missing))
+                subprocess.run([*TILETUNE, "tune", kernel, "--shapes", file], check=True, stdout=sys.stderr)
+        refresh()
+        yield
 
 
 def run_json(command: Sequence[str], environment: Mapping[str, str], timeout: float = 540) -> tuple[Any, float]:

@@ -5,10 +5,8 @@ It launches what a fresh install is served, and first tunes the shapes for which
 
 import argparse
 import functools
-import os
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ import torch
 
 from benchmarks import peers
 from benchmarks.calls import Call, calls_for
-from benchmarks.harness import empty_state, host_microseconds, peak_bytes, report, side_by_side, table, tune_missing
+from benchmarks.harness import host_microseconds, peak_bytes, report, shipped_or_tuned, side_by_side, table
 from tiletune.client import Tolerance, explain
 from tiletune.client.registry import find_kernel
 from tiletune.core import grids
@@ -69,7 +67,7 @@ def measure(kernel: str, axes: Shape) -> Row:
     shape = tunable.spec.shape(axes)
     torch.manual_seed(2024)
     inputs, served = tunable.make_inputs(shape, torch.device("cuda")), explain(kernel, **shape)
-    ours, make_peer, reference = calls_for(kernel, inputs)
+    ours, make_peer, reference = calls_for(kernel, shape, inputs)
     pair, expected = {"tuned": ours, "peer": make_peer()}, reference(*inputs)
     if difference := find_difference(ours(*inputs), expected, tunable.tolerance(shape)):
         sys.exit(f"{kernel} {describe(axes)}: {difference}")
@@ -141,12 +139,7 @@ def main() -> None:
     output = parser.parse_args().output
     peers.make_importable()
 
-    with tempfile.TemporaryDirectory() as folder:
-        environment = empty_state(Path(folder))
-        os.environ.clear()
-        os.environ.update(environment)
-        tune_missing("routing", ROUTED)
-        tune_missing("swiglu", ACTIVATED + FP8)
+    with shipped_or_tuned(routing=ROUTED, swiglu=ACTIVATED + FP8):
         routed = [measure("routing", axes) for axes in ROUTED]
         activated, fp8 = ([measure("swiglu", axes) for axes in shapes] for shapes in (ACTIVATED, FP8))
 

@@ -30,7 +30,7 @@ def use(tuned: dict[str, Any], client: Client, timed: bool) -> dict[str, Any]:
 
     torch.manual_seed(2024)
     inputs = tunable.make_inputs(shape, torch.device("cuda" if gpu_count() else "cpu"))
-    calls = calls_for(tunable.name, inputs)
+    calls = calls_for(tunable.name, shape, inputs)
     expected = calls.reference(*inputs)
     with recorded_launches() as served, poisoned_allocations():
         result = calls.ours(*inputs)
@@ -42,11 +42,12 @@ def use(tuned: dict[str, Any], client: Client, timed: bool) -> dict[str, Any]:
 
     row = {"kernel": tunable.name, "shape": tunable.spec.brief(shape), "match": answer.match, "config": answer.config}
     if timed:
-        peer = calls.make_peer()
-        # Only to show that the peer is given the same work, so the tolerance is loose.
-        row["peer_difference"] = find_difference(peer(*inputs), expected, Tolerance(1e-2, 2e-2))
-        default = functools.partial(calls.ours, config=tunable.default(shape))
-        row |= side_by_side({"default": default, "tuned": calls.ours, "peer": peer}, inputs, tunable.cache)
+        contenders = {"default": functools.partial(calls.ours, config=tunable.default(shape)), "tuned": calls.ours}
+        if calls.make_peer:
+            contenders["peer"] = peer = calls.make_peer()
+            # Only to show that the peer is given the same work, so the tolerance is loose.
+            row["peer_difference"] = find_difference(peer(*inputs), expected, Tolerance(1e-2, 2e-2))
+        row |= side_by_side(contenders, inputs, tunable.cache)
     return row
 
 

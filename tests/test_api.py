@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import service, tiletune_json
-from tests.records import H100, H200, RUN, crown, problem, shape, timed
+from tests.records import H100, H200, KNOWN_KERNELS, RUN, crown, problem, shape, timed
 from tiletune.client import Client
 from tiletune.core import snapshot
 from tiletune.core.device import INTERPRETER
@@ -80,7 +80,7 @@ def test_the_route_the_client_and_the_command_agree(http, tuned, change, monkeyp
 @pytest.mark.parametrize(
     ("change", "status", "named"),
     [
-        ({"kernel": "gelu"}, 404, "blocksparse, ceiling_copy, ceiling_matmul, routing, swiglu"),
+        ({"kernel": "gelu"}, 404, KNOWN_KERNELS),
         ({"rows": 0}, 422, "'rows'"),
         ({"rows": [1, 2]}, 422, "'rows'"),
         ({"width": 63}, 422, "'width'"),

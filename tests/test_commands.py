@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.processes import TOYS, command_with_only, eventually, has_ended, service, started, tiletune, tiletune_json
-from tests.records import crown, shape
+from tests.records import KNOWN_KERNELS, crown, shape
 from tiletune.client import resolve
 from tiletune.client.probe import probe
 from tiletune.tuner.card import card_lock
@@ -42,7 +42,7 @@ def test_what_tune_finds_is_what_best_and_programs_on_this_machine_get(tmp_path)
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["tune", "gelu", "rows=4"], "known kernels: blocksparse, ceiling_copy"),
+        (["tune", "gelu", "rows=4"], f"known kernels: {KNOWN_KERNELS}"),
         (["tune", *TINY, "colour=red"], "unknown axis 'colour'"),
         (["tune", *TINY[:3], "dtype=int7"], "float16, bfloat16, float32"),
         (["tune", "swiglu", "rows=4,0", *TINY[2:]], "axis 'rows'"),

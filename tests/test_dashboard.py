@@ -13,7 +13,7 @@ from bs4 import BeautifulSoup
 
 from tests.fleet_data import HOSTILE, NEWER, add_hostile, fill, trial, tune
 from tests.processes import service
-from tests.records import BUILD, H100, H200, RUN, SPECS, crown, enrolled, problem, shape, submit
+from tests.records import BUILD, H100, H200, KNOWN_KERNELS, RUN, SPECS, crown, enrolled, problem, shape, submit
 from tiletune.api import sessions
 from tiletune.api.dashboard.standings import Standings
 from tiletune.core import archive
@@ -184,7 +184,7 @@ def test_the_form_queues_every_combination_or_says_why_not_and_keeps_what_was_ty
 
 def test_a_bad_url_gets_a_page_that_names_the_cause(http):
     for url, status, message in [
-        ("/kernel?name=gelu", 404, "known kernels: blocksparse"),
+        ("/kernel?name=gelu", 404, f"known kernels: {KNOWN_KERNELS}"),
         ("/kernel?name=swiglu&x=dtype", 422, "not ranged"),
         ("/kernel?name=swiglu&page=0", 422, "query.page"),
         ("/compare?old=A100", 404, "known devices: NVIDIA H100 PCIe"),

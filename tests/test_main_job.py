@@ -10,6 +10,7 @@ import psutil
 from benchmarks.harness import run_json
 from tests.conftest import HAS_GPU
 from tests.processes import TOYS, eventually, has_ended, service
+from tests.records import BUILT_IN
 
 
 def test_up_tunes_the_starter_suite_and_a_program_launches_the_served_configs(tmp_path):
@@ -36,7 +37,7 @@ def test_up_tunes_the_starter_suite_and_a_program_launches_the_served_configs(tm
             answer = http.get("/v1/best", params={"kernel": job["kernel"], "device": device["name"], **shape}).json()
             assert answer["time_us"] <= answer["default_time_us"]
             tuned.append(answer)
-        assert {answer["kernel"] for answer in tuned} == {"routing", "swiglu", "blocksparse"}
+        assert {answer["kernel"] for answer in tuned} == BUILT_IN
 
         (tmp_path / "tuned.json").write_text(json.dumps({"results": tuned}))
         elsewhere = {**os.environ, "TILETUNE_URL": http.url, "TILETUNE_CACHE": str(tmp_path / "other")}

@@ -18,7 +18,7 @@ from triton.runtime.errors import OutOfResources
 
 from tests.processes import eventually, service, tiletune, tiletune_json
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
-from tests.records import BUILD, H100, H200, RUN, SPECS, crown, problem, shape, winner
+from tests.records import BUILD, BUILT_IN, H100, H200, RUN, SPECS, crown, problem, shape, winner
 from tiletune.cli import machine
 from tiletune.client import Client, choices, disk_cache, explain, misses, precompile, refresh, resolve, runtime, sources
 from tiletune.client.library import Library
@@ -239,7 +239,7 @@ def test_precompile_takes_the_shipped_shapes_and_only_the_rows_tuned_for_a_width
         return shapes
 
     monkeypatch.setattr(runtime, "probe", lambda: H200)
-    for kernel in ("routing", "swiglu", "blocksparse"):
+    for kernel in BUILT_IN:
         shapes = launched(kernel)
         tuned = [each.problem.shape for each in snapshot.shipped().winners if each.problem.kernel == kernel]
         assert (bool(tuned), [each for each in tuned if each not in shapes]) == (True, [])
@@ -322,7 +322,7 @@ def test_a_child_forked_during_a_load_loads_refreshes_and_reports_for_itself(no_
 import os, threading
 from tests.processes import eventually
 from tests.programs import SMALL, config, here
-from tests.records import crown
+from tests.records import BUILT_IN, crown
 from tiletune.client import misses, refresh, resolve, sources
 from tiletune.store import Store
 real, loading, forked = sources.served, threading.Event(), threading.Event()

@@ -123,7 +123,7 @@ def test_a_fresh_install_launches_them_inside_a_graph_capture(device):
     for winner in own:
         tunable = find_kernel(winner.problem.kernel)
         inputs = tunable.make_inputs(shape := tunable.spec.shape(winner.problem.shape), device)
-        (call, _, reference), graph = calls_for(tunable.name, inputs), torch.cuda.CUDAGraph()
+        (call, _, reference), graph = calls_for(tunable.name, shape, inputs), torch.cuda.CUDAGraph()
         with recorded_launches() as captured, torch.cuda.graph(graph):
             result = call(*inputs)
         graph.replay()

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.records import BUILT_IN
+
 SMALLEST_SHARED_MEMORY = 65536
 
 
@@ -29,12 +31,7 @@ def test_a_direct_launch_calls_the_binary_that_triton_would(tmp_path):
 @pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942"])
 def test_kernels_compile_and_launches_find_the_pools_binaries(target, tmp_path):
     report = json.loads(run_uninterpreted(tmp_path, "cross_compile", target))
-    assert {entry["kernel"] for entry in report if entry["verdicts"]} == {
-        "swiglu",
-        "routing",
-        "blocksparse",
-        "ceiling_copy",
-    }
+    assert {entry["kernel"] for entry in report if entry["verdicts"]} == {*BUILT_IN, "ceiling_copy"}
     for entry in report:
         assert all(status == "ok" for status, _, _ in entry["verdicts"]), entry
         assert all(entry["cached"]), entry
