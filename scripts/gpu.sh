@@ -24,6 +24,7 @@ memcheck() {
     "$python" -m pytest -q -p no:benchmark --tb=short)
   # Block-sparse's tests are far slower when their processes share the sanitizer.
   "${checked[@]}" tests/kernels/test_blocksparse.py &&
+    "${checked[@]}" tests/kernels/test_attention.py -k "not (2_to_the_31 or graph)" &&
     "${checked[@]}" -n 8 tests/kernels/test_routing.py tests/kernels/test_swiglu.py
 }
 
@@ -37,14 +38,14 @@ run_step() {
     fleet_tests) "${pytest[@]}" tests/test_worker.py ;;
     client_tests) "${pytest[@]}" tests/test_client.py tests/test_runtime.py tests/test_shipped.py ;;
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
-    end_to_end | routing_and_swiglu | blocksparse | tuning_speed | client_cost)
+    end_to_end | routing_and_swiglu | blocksparse | attention | tuning_speed | client_cost)
       timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
     *) echo "unknown step $1" && false ;;
   esac
 }
 
 [ $# -gt 0 ] || set -- kernel_tests memcheck tuner_tests fleet_tests client_tests \
-  end_to_end routing_and_swiglu blocksparse tuning_speed client_cost
+  end_to_end routing_and_swiglu blocksparse attention tuning_speed client_cost
 failed=0
 for step in "$@"; do
   echo "== $step, at ${SECONDS} s"

@@ -8,6 +8,8 @@ import triton
 
 from tests.kernels.common import sample_configs
 from tests.kernels.products import PERSISTENT, SAMPLED
+from tests.kernels.sequences import TMA
+from tests.records import BUILT_IN
 from tiletune.client.registry import load_kernels
 from tiletune.kernels.routing import gradient
 from tiletune.kernels.routing.launcher import launch_routing, launch_tables
@@ -15,9 +17,11 @@ from tiletune.kernels.routing.request import logits_request, picks_request
 from tiletune.kernels.swiglu.launcher import launch_backward, launch_swiglu
 from tiletune.kernels.swiglu.request import Request
 from tiletune.tuner.compiling import Compiler, Target, aim_at, watch_launches
+from tiletune.tuner.shapes import suite_shapes
 
 TARGETS = {"sm_90": Target("cuda", 90, 32), "sm_80": Target("cuda", 80, 32), "gfx942": Target("hip", "gfx942", 64)}
 PRODUCT = {"m": 256, "n": 256, "k": 256, "density": 0.5}
+SEQUENCES = {"batch": 2, "heads": 2, "seqlen": 256, "causal": True}
 SHAPES = [
     ("swiglu", {"rows": 128, "width": 5760, "dtype": "bfloat16"}),
     ("swiglu", {"rows": 3, "width": 14, "dtype": "float32"}),
@@ -32,6 +36,8 @@ SHAPES = [
     ("blocksparse", {**PRODUCT, "mode": "dsd", "block": 128, "dtype": "bfloat16"}),
     ("blocksparse", {**PRODUCT, "mode": "dds", "block": 16, "dtype": "bfloat16", "m": 1}),
     ("blocksparse", {**PRODUCT, "mode": "dds", "block": 32, "dtype": "float32", "m": 1}),
+    ("attention", {**SEQUENCES, "headdim": 128, "dtype": "bfloat16", "lengths": "packed", "block": 128}),
+    ("attention", {**SEQUENCES, "headdim": 64, "dtype": "float16", "batch": 1, "seqlen": 1, "group": 2}),
 ]
 
 
@@ -39,7 +45,8 @@ def main(target):
     aim_at(target)
     tunables, compiler, report, from_cache = load_kernels(), Compiler([]), [], []
     triton.knobs.compilation.listener = lambda cache_hit, **_: from_cache.append(cache_hit)
-    for name, axes in SHAPES:
+    unlisted = BUILT_IN - {name for name, _ in SHAPES}
+    for name, axes in SHAPES + [(name, suite_shapes(tunables[name], "tiny")[0]) for name in unlisted]:
         tunable = tunables[name]
         inputs = tunable.make_inputs(tunable.spec.shape(axes), torch.device("cpu"))
         for number, config in enumerate(configs_of(tunable, axes, target)):
@@ -60,6 +67,8 @@ def configs_of(tunable, axes, target):
     configs = sample_configs(tunable, 1, **axes)
     if tunable.name == "blocksparse":
         configs[1:] = [SAMPLED if axes["mode"] == "sdd" else PERSISTENT] if axes["block"] == 128 else []
+    elif tunable.name == "attention":
+        configs[1:] = [TMA | {"schedule": "varlen_lpt"}] if "block" in axes and target == TARGETS["sm_90"] else []
     elif tunable.name == "routing" and target != TARGETS["sm_90"]:
         # They are the slowest to compile, and the shapes' defaults already take one, two and three launches.
         del configs[1:]

@@ -7,6 +7,7 @@ import pytest
 from tests.kernels.common import poisoned
 from tiletune.client import Tolerance
 from tiletune.core import grids
+from tiletune.kernels.attention.tuning import ATTENTION
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
 from tiletune.kernels.routing.tuning import ROUTING
 from tiletune.kernels.swiglu.tuning import SWIGLU
@@ -40,6 +41,15 @@ MULTIPLIED = [
     ]
 ]
 MULTIPLIED += [{**shape, "tf32": False} for shape in MULTIPLIED if shape["dtype"] == "float32"]
+ATTENDED = [
+    {"heads": 6, "causal": True, "dtype": "bfloat16", **rest}
+    for rest in [
+        {"batch": 301, "seqlen": 35, "headdim": 64, "group": 3, "lengths": "packed"},
+        {"batch": 5, "seqlen": 1001, "headdim": 128, "lengths": "padded", "dtype": "float16"},
+        {"batch": 3, "seqlen": 1333, "headdim": 64, "causal": False, "group": 2, "block": 128},
+        {"batch": 2, "seqlen": 2111, "headdim": 128, "lengths": "packed", "block": 32},
+    ]
+]
 
 
 def groups(tunable, shapes):
@@ -47,7 +57,8 @@ def groups(tunable, shapes):
     for shape in map(tunable.spec.shape, shapes):
         by_block = {}
         for config in tunable.configs(shape):
-            by_block.setdefault((config.get("BLOCK") or config.get("TILE_N"), config.get("TILE_K")), []).append(config)
+            tile = config.get("BLOCK") or config.get("TILE_N"), config.get("TILE_K") or config.get("schedule")
+            by_block.setdefault(tile, []).append(config)
         for block, configs in by_block.items():
             yield pytest.param(tunable, shape, configs, id="-".join(map(str, [tunable.name, *shape.values(), *block])))
 
@@ -63,7 +74,12 @@ def test_the_shapes_leave_out_no_config_that_any_shape_allows():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("tunable", "shape", "configs"),
-    [*groups(ROUTING, ROUTED), *groups(SWIGLU, ACTIVATED), *groups(BLOCKSPARSE, MULTIPLIED)],
+    [
+        *groups(ROUTING, ROUTED),
+        *groups(SWIGLU, ACTIVATED),
+        *groups(BLOCKSPARSE, MULTIPLIED),
+        *groups(ATTENTION, ATTENDED),
+    ],
 )
 def test_each_passes_with_the_same_bits_each_time(device, tunable, shape, configs):
     def outcome(function, *config):

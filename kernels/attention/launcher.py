@@ -1,0 +1,73 @@
+"""Launches attention with one config."""
+
+import math
+
+import torch
+
+from tiletune.client.probe import interpreting
+from tiletune.core.values import Config
+from tiletune.kernels.attention.kernel import attend, clear_margins
+from tiletune.kernels.attention.keys import key_sources
+from tiletune.kernels.attention.request import Request
+from tiletune.kernels.common import ceil_div
+from tiletune.kernels.descriptors import has_tma
+from tiletune.kernels.launching import launcher_for
+from tiletune.kernels.schedulers import Schedule, make_schedule
+from tiletune.kernels.schedulers.schedule import remembered_schedule
+
+_MARGIN_CHUNK, _MARGIN_PROGRAMS = 8192, 128
+# In one multiprocessor, with all the registers that a thread can have.
+_WARPS_THAT_FIT = 8
+# A hidden score is -inf, which a scale of zero would turn into NaN.
+_SMALLEST_SCALE = 1e-37
+
+
+def launch_attention(config: Config, request: Request) -> torch.Tensor:
+    """No size is zero."""
+    out, launch = request.q.new_empty(request.q.shape), launcher_for(request.q.device)
+    views = [(each if out.ndim == 4 else each[None]).transpose(1, 2) for each in (*request[:3], out)]
+    (_, heads, rows, depth), k, v = views[0].shape, views[1], views[2]
+    cu_seqlens, seqused, layout = (None if each is None else each.contiguous() for each in request[5:8])
+    if cu_seqlens is not None:
+        programs = min(ceil_div(out.numel(), _MARGIN_CHUNK), _MARGIN_PROGRAMS)
+        launch(clear_margins, programs, (out, cu_seqlens, request.batch(), rows, heads * depth), (_MARGIN_CHUNK,), 4)
+
+    group, tile_n, tma = heads // k.shape[1], config["TILE_N"], config["TMA"] and has_tma(out.device)
+    sources, form = key_sources(k, v, tile_n, tma, cu_seqlens is not None or seqused is not None)
+    packed = group if config["PACK"] else 1
+    schedule = _schedule(config, request, packed)
+    tensors = views[0], *sources, out, cu_seqlens, seqused, layout
+    sizes = *((0, 0) if layout is None else layout.shape[:2]), rows
+    scale = max(abs(request.scale) * math.log2(math.e), _SMALLEST_SCALE)
+    options = depth, group, packed, request.causal, request.scale < 0, request.block
+    upcast = out.dtype == torch.bfloat16 and interpreting()
+    launch(
+        attend,
+        schedule.programs,
+        (*tensors, *sizes, scale, tuple(view.stride() for view in views), schedule.state),
+        (*options, config["TILE_M"], tile_n, form, upcast, config["num_stages"]),
+        config["num_warps"],
+    )
+    return out
+
+
+def _schedule(config: Config, request: Request, packed: int) -> Schedule:
+    """Rows past `seqused` are scheduled too, as they must be zeroed."""
+    (rows, heads, depth), batch = request.q.shape[-3:], request.batch()
+    # Query heads that share their keys take no more of the cache than one.
+    sharing = heads // request.k.shape[-2] // packed
+    return (remembered_schedule if request.cu_seqlens is None else make_schedule)(
+        config["schedule"],
+        request.q.device,
+        num_block=ceil_div(rows * packed, config["TILE_M"]),
+        num_head=heads // packed,
+        num_batch=batch,
+        seqlen_k=(rows if request.cu_seqlens is None else rows // batch) // sharing,
+        headdim=depth,
+        element_size=request.q.element_size(),
+        tile_shape_mn=(config["TILE_M"], config["TILE_N"]),
+        cu_seqlens=request.cu_seqlens,
+        total_q=rows,
+        qhead_per_kvhead=packed,
+        programs_per_sm=_WARPS_THAT_FIT // config["num_warps"],
+    )
