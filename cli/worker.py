@@ -19,7 +19,6 @@ from tiletune.core.errors import BadInput
 from tiletune.core.jobs import INTERPRETER_BUDGET, JobRequest
 from tiletune.core.results import Dispatcher
 from tiletune.tuner.processes import start_fork_server
-from tiletune.tuner.search import DEFAULT_STRATEGY, strategy_named
 from tiletune.tuner.shapes import suite_shapes
 
 if TYPE_CHECKING:
@@ -54,6 +53,7 @@ def worker(
     start_fork_server()
 
     from tiletune.tuner.compile_pool import CompilePool
+    from tiletune.tuner.search.learned import load_model
     from tiletune.tuner.tuner import Tuner
     from tiletune.tuner.worker import Worker
 
@@ -75,7 +75,8 @@ def worker(
         gpus = machine.count_gpus(workers[0].tuner)
         workers += map(worker_for, range(1, min(gpus, max_gpus or gpus)))
         tunables = machine.load_quietly(modules)
-        strategy_named(DEFAULT_STRATEGY)  # Imports its libraries now, and not during the first job.
+        if gpus:  # The interpreter's searches are mostly too short to need the model.
+            load_model()  # Now, and not during the first job.
         devices = [each.tuner.machine.device for each in workers]
         for each in workers:
             each.enrol(tunables, waits=not until_idle)

@@ -1,6 +1,8 @@
 import itertools
 import math
 import statistics
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -145,14 +147,26 @@ def test_learned_moves_around_the_fastest_config_by_the_latest_results():
     assert changes.count(1) >= 4
 
 
+def test_a_search_too_short_for_the_model_does_not_import_its_libraries():
+    program = """
+import sys
+from tiletune.tuner.search.learned import Learned
+strategy = Learned([{"BLOCK": block} for block in range(64)], 0)
+for index in strategy.ask(4):
+    strategy.tell(index, 1.0 + index)
+print(len(strategy.ask(4)), {"scipy", "sklearn"} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "4 set()\n"
+
+
 def test_learned_models_a_bounded_part_of_a_huge_space_and_history(monkeypatch):
-    sizes = []
+    sizes, real = [], surrogate.Forecast
 
     def forecast(tried, scores, candidates):
         sizes.append((len(tried), len(candidates)))
-        return surrogate.Forecast(tried, scores, candidates)
+        return real(tried, scores, candidates)
 
-    monkeypatch.setattr("tiletune.tuner.search.learned.Forecast", forecast)
+    monkeypatch.setattr(surrogate, "Forecast", forecast)
     configs = [{**tile, "group": group} for tile in TILES for group in range(100)]
     strategy = Learned(configs, 0)
     for index in range(0, len(configs), 19):

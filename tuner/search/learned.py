@@ -1,5 +1,6 @@
 """The strategy that learns: a surrogate model chooses among local moves and among configs from the whole space."""
 
+import functools
 import math
 import random
 from collections.abc import Sequence
@@ -9,7 +10,6 @@ from threadpoolctl import ThreadpoolController
 
 from tiletune.core.values import Config
 from tiletune.tuner.search.encoding import EncodedSpace, Floats, Indices
-from tiletune.tuner.search.surrogate import Forecast
 
 _RESULTS_BEFORE_MODEL = 8
 _LEADERS = 4
@@ -19,8 +19,16 @@ _MAX_PENDING = 32
 _CANDIDATES_PER_SOURCE = 600
 _CANDIDATES_TO_SPREAD = 200
 
-# Finding the loaded BLAS libraries takes milliseconds, so it is done once, after the imports have loaded them.
-_THREAD_POOLS = ThreadpoolController()
+
+@functools.cache
+def load_model() -> ThreadpoolController:
+    """Imports the model's libraries, which takes a second that a short search need not spend.
+
+    Returns their thread pools: finding those takes milliseconds, so it is done once.
+    """
+    import tiletune.tuner.search.surrogate  # noqa: F401
+
+    return ThreadpoolController()
 
 
 class Learned:
@@ -50,7 +58,7 @@ class Learned:
         if len(self._speeds) < _RESULTS_BEFORE_MODEL or len(set(self._speeds.values())) == 1:
             return batch + self._hand_out(self._spread(untried, missing))
         # The matrices are small, and BLAS threads would only fight the compilers for cores.
-        with _THREAD_POOLS.limit(limits=1):
+        with load_model().limit(limits=1):
             return batch + self._hand_out(self._choose(untried, missing))
 
     def _hand_out(self, indices: list[int]) -> list[int]:
@@ -74,6 +82,8 @@ class Learned:
 
     def _choose(self, untried: Indices, count: int) -> list[int]:
         """The highest expected improvements: in turn among the fastest config's nearest neighbours, and anywhere."""
+        from tiletune.tuner.search.surrogate import Forecast
+
         tried, scores = self._training_results()
         pending = np.array(self._pending[-_MAX_PENDING:], dtype=np.intp)
         candidates = np.concatenate([pending, self._candidates(untried, tried[:_LEADERS], count)])
