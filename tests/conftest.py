@@ -1,6 +1,7 @@
 """Kernels run on the GPU if there is one, else in Triton's interpreter. No test sees the user's files."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 
@@ -10,6 +11,9 @@ from hypothesis import HealthCheck, settings
 
 from tests import postgres
 
+# The interpreter, and torch's later imports, make so many objects that the default would collect all the time.
+gc.set_threshold(50_000)
+
 NEEDS_EVERYTHING = bool(os.environ.get("TILETUNE_TESTS_NEED_EVERYTHING"))
 for variable in [name for name in os.environ if name.startswith("TILETUNE_") and "_TESTS_" not in name]:
     del os.environ[variable]
@@ -17,11 +21,25 @@ for variable in [name for name in os.environ if name.startswith("TILETUNE_") and
 HAS_GPU = torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        from tests import interpreter
+
+        interpreter.skip_idle_work()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop():
+    """Keeps the garbage collector off the objects that the imports made."""
+    gc.freeze()
+    try:
+        return (yield)
+    finally:
+        gc.unfreeze()  # Else Triton's bindings report them as leaks.
 
 
 def pytest_terminal_summary(terminalreporter):
