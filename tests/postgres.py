@@ -50,6 +50,8 @@ class Postgres:
         import psycopg
 
         command = [programs() / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        # What the server has written outlasts its crash. Only one of the machine would call for a sync.
+        command += ["-c", "fsync=off"]
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen(command, stderr=log, **self._as_user)
         while self._process.poll() is None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from sqlalchemy import select
 
 from tests.conftest import new_postgres
 from tests.postgres import free_port
@@ -21,10 +22,12 @@ from tiletune.core import snapshot
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
 from tiletune.store import Store
+from tiletune.store.queue_models import JobRow
 
 SEED = 4
 WORKERS, JOBS, LEASE_SECONDS = 8, 200, 4
 ASKED = {"kernel": "swiglu", "device": H200.name, **shape()}
+ENDED_JOBS = select(JobRow.__table__).where(JobRow.ended_at.is_not(None))
 
 
 class Fleet:
@@ -91,9 +94,11 @@ def test_every_job_ends_once_and_no_acknowledged_trial_is_lost_or_doubled(kind, 
         fleet = Fleet(database, server, tmp_path, stack)
 
         def ended():
-            for job in store.queue.jobs(None, JOBS + 1):
-                if job.ended_at or job.id in endings:
-                    assert endings.setdefault(job.id, job) == job, "a job changed after its end"
+            # Bare rows: describing all jobs at each poll would take as much time as the fleet's work.
+            with store.database.reading() as session:
+                rows = {row.id: row for row in session.execute(ENDED_JOBS)}
+            assert {job: rows.get(job) for job in endings} == endings, "a job changed after its end"
+            endings.update(rows)
             return len(endings)
 
         blows = [fleet.kill_worker] * 10 + [fleet.kill_service, fleet.restart_database] * 3 + [fleet.freeze_worker] * 2
@@ -110,7 +115,8 @@ def test_every_job_ends_once_and_no_acknowledged_trial_is_lost_or_doubled(kind, 
         assert set(fleet.journal.read_text().split()) <= {each.trial.id for each in stored}
         marks = Counter(each.trial.config["mark"] for each in stored if "mark" in each.trial.config)
         assert (set(marks.values()), sum(store.count_trials().values())) == ({1}, len(stored))
-        assert [(endings[job.id].state, endings[job.id].progress.shapes_done) for job in submitted] == [
+        jobs = {job.id: job for job in store.queue.jobs(None, JOBS + 1)}
+        assert [(jobs[job.id].state, jobs[job.id].progress.shapes_done) for job in submitted] == [
             ("done", len(job.shapes)) for job in submitted
         ]
         in_time = {each.trial.config.get("mark") for each in stored if each.in_finals and not each.late}
