@@ -10,6 +10,8 @@ has_torch() { "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.f
 if [ ! -x "$venv/bin/python" ]; then
   # A torch that is already installed spares a download of gigabytes.
   "$python" -m venv $(has_torch "$python" && echo --system-site-packages) "$venv"
+  # The pip that comes with Python 3.11 takes twice as long over these dependencies.
+  "${pip[@]}" install --quiet --upgrade pip
 fi
 
 torch=()
