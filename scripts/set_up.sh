@@ -25,4 +25,5 @@ if ! nvidia-smi -L >/dev/null 2>&1 && [ ! -e /dev/kfd ]; then
   fi
 fi
 echo "Installing into $venv ${torch[*]:-}"
-"${pip[@]}" install --quiet ${torch[@]+"${torch[@]}"} --editable '.[dev]'
+# setuptools warns of a folder that is named like the package, whether or not there is one.
+PYTHONWARNINGS='ignore:Editable installation' "${pip[@]}" install --quiet ${torch[@]+"${torch[@]}"} --editable '.[dev]'
