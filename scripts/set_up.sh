@@ -10,6 +10,8 @@ has_torch() { "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.f
 if [ ! -x "$venv/bin/python" ]; then
   # A torch that is already installed spares a download of gigabytes.
   "$python" -m venv $(has_torch "$python" && echo --system-site-packages) "$venv"
+  # The pip that comes with Python 3.11 takes twice as long over these dependencies.
+  "${pip[@]}" install --quiet --upgrade pip
 fi
 
 torch=()
@@ -23,4 +25,5 @@ if ! nvidia-smi -L >/dev/null 2>&1 && [ ! -e /dev/kfd ]; then
   fi
 fi
 echo "Installing into $venv ${torch[*]:-}"
-"${pip[@]}" install --quiet ${torch[@]+"${torch[@]}"} --editable '.[dev]'
+# setuptools warns of a folder that is named like the package, whether or not there is one.
+PYTHONWARNINGS='ignore:Editable installation' "${pip[@]}" install --quiet ${torch[@]+"${torch[@]}"} --editable '.[dev]'
