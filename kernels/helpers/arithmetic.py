@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tiletune.kernels.helpers.compile_time import INTERPRETED, unsigned_like
+from tiletune.kernels.helpers.compile_time import interpreted, unsigned_like
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -23,7 +23,7 @@ def is_floating(x: tl.tensor) -> bool:
 @triton.jit
 def comparable(x: tl.tensor) -> tl.tensor:
     """The interpreter compares bf16 as if its bits were an integer."""
-    if INTERPRETED and x.dtype.is_bf16():
+    if interpreted() and x.dtype.is_bf16():
         x = x.to(tl.float32)
     return x
 
@@ -94,7 +94,7 @@ def exp(x: tl.tensor, use_fast_math: tl.constexpr) -> tl.tensor:
     """Of fp32 or fp64. The fast form is 2^(x·log₂e), whose error grows with |x|."""
     if use_fast_math:
         power = tl.exp2(x * _LOG2_E)
-    elif INTERPRETED:
+    elif interpreted():
         power = tl.exp(x)
     else:
         power = libdevice.exp(x)

@@ -10,8 +10,11 @@ import triton.language as tl
 
 Result = TypeVar("Result")
 
-# Read on import, which is when `triton.jit` reads it.
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+@triton.constexpr_function
+def interpreted() -> bool:
+    """Not a constant, which would give a kernel that uses these helpers another build hash in the interpreter."""
+    return bool(triton.knobs.runtime.interpret)
 
 
 def triton_builtin(f: Callable[..., Result]) -> Callable[..., Result]:
@@ -19,7 +22,7 @@ def triton_builtin(f: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(f)
     def builtin(*args: Any, _semantic: Any = None, **kwargs: Any) -> Result:
-        if _semantic is None and INTERPRETED:
+        if _semantic is None and interpreted():
             # The interpreter hands it to Triton's own builtins only.
             from triton.runtime.interpreter import interpreter_semantic as _semantic  # type: ignore[no-redef]
         return f(*args, **{"_builder": _semantic, **kwargs})

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.helpers.arithmetic import comparable, maximum, maximum_with_index, minimum, minimum_with_index
-from tiletune.kernels.helpers.compile_time import INTERPRETED, axis_from_front, unsigned_like
+from tiletune.kernels.helpers.compile_time import axis_from_front, interpreted, unsigned_like
 
 
 @triton.jit
@@ -34,13 +34,13 @@ def _restore_nans(extremes: tl.tensor, a: tl.tensor, dim: tl.constexpr) -> tl.te
 @triton.jit
 def min2(a: tl.tensor, dim: tl.constexpr) -> tl.tensor:
     """NaN if any element is."""
-    return _restore_nans(tl.min(comparable(a), dim), a, dim) if INTERPRETED else tl.reduce(a, dim, minimum)
+    return _restore_nans(tl.min(comparable(a), dim), a, dim) if interpreted() else tl.reduce(a, dim, minimum)
 
 
 @triton.jit
 def max2(a: tl.tensor, dim: tl.constexpr) -> tl.tensor:
     """NaN if any element is."""
-    return _restore_nans(tl.max(comparable(a), dim), a, dim) if INTERPRETED else tl.reduce(a, dim, maximum)
+    return _restore_nans(tl.max(comparable(a), dim), a, dim) if interpreted() else tl.reduce(a, dim, maximum)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.helpers.arithmetic import comparable
-from tiletune.kernels.helpers.compile_time import INTERPRETED, unsigned_like
+from tiletune.kernels.helpers.compile_time import interpreted, unsigned_like
 
 
 @triton.constexpr_function
@@ -17,7 +17,7 @@ def _partners(tile: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
     """Element i of the result is element i ^ DISTANCE, bit for bit."""
     bits = tile.to(unsigned_like(tile.dtype), bitcast=True)
     pairs = tl.reshape(bits, (tile.numel // (2 * DISTANCE), 2, DISTANCE))
-    if INTERPRETED:
+    if interpreted():
         # There `xor_sum` takes a Python call per element. Compiled, a sum would trip TRITON_DEBUG's overflow check.
         others = (tl.sum(pairs.to(tl.uint64), 1, keep_dims=True) - pairs).to(bits.dtype)
     else:

@@ -10,18 +10,17 @@ import triton.language as tl
 from triton.language.extra import cuda, hip
 
 from tiletune.kernels.helpers.assertions import require
-from tiletune.kernels.helpers.compile_time import INTERPRETED, triton_builtin
+from tiletune.kernels.helpers.compile_time import interpreted, triton_builtin
 
-# A time, as the rate of polls depends on how many programs wait. The interpreter runs one program at a time, so that
-# nothing changes while it waits.
-_PATIENCE_NS = tl.constexpr(0 if INTERPRETED else 30 * 10**9)
+# A time, as the rate of polls depends on how many programs wait.
+_PATIENCE_NS = tl.constexpr(30 * 10**9)
 _NS_PER_AMD_TICK = 10
 _PHASE = tl.constexpr(1 << 31)
 
 
 @triton_builtin
 def _nanoseconds(*, _builder: Any = None) -> tl.tensor:
-    if INTERPRETED:
+    if interpreted():
         return _builder.to_tensor(0)
     if _builder.builder.options.backend_name == "hip":
         return _builder.mul(hip.memrealtime(_semantic=_builder), _NS_PER_AMD_TICK, False)
@@ -35,7 +34,8 @@ def wait_for_change(word_ptr: tl.tensor, BITS: tl.constexpr, old_bits: tl.tensor
     started = _nanoseconds()
     while word & BITS == old_bits:
         # Not in the loop's condition: each warp reads its own time, and all must meet at the barrier in the atomic.
-        require(_nanoseconds() - started < _PATIENCE_NS, MESSAGE)
+        # The interpreter runs one program at a time, so nothing can change while it waits.
+        require(_nanoseconds() - started < (0 if interpreted() else _PATIENCE_NS), MESSAGE)
         word = tl.atomic_add(word_ptr, 0, sem="acquire", scope="gpu")
     return word
 

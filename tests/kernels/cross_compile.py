@@ -55,9 +55,8 @@ def main(target):
             verdicts = [compiler.compile(request) for request in planned.requests]
             from_cache.clear()
             without_a_gpu(tunable.launch, config, *inputs)
-            report.append(
-                {"kernel": name, "axes": axes, "default": number == 0, "verdicts": verdicts, "cached": [*from_cache]}
-            )
+            entry = {"kernel": name, "source": tunable.build.source, "axes": axes, "default": number == 0}
+            report.append(entry | {"verdicts": verdicts, "cached": [*from_cache]})
     compile_the_options()
     print(json.dumps(report))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.records import BUILT_IN
+from tiletune.client.registry import find_kernel
 
 SMALLEST_SHARED_MEMORY = 65536
 
@@ -34,6 +35,7 @@ def test_kernels_compile_and_launches_find_the_pools_binaries(target, tmp_path):
     assert {entry["kernel"] for entry in report if entry["verdicts"]} == {*BUILT_IN, "ceiling_copy"}
     for entry in report:
         assert all(status == "ok" for status, _, _ in entry["verdicts"]), entry
+        assert entry["source"] == find_kernel(entry["kernel"]).build.source
         assert all(entry["cached"]), entry
         assert len(entry["cached"]) >= len(entry["verdicts"])
         if entry["default"]:
