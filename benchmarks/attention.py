@@ -89,8 +89,8 @@ def checked(request: Request) -> torch.Tensor:
 
 def timed(request: Request, contenders: dict[str, Call]) -> Row:
     shape, times = request.shape(), side_by_side(contenders, [request], ATTENTION.cache)
-    print(describe(shape), times, file=sys.stderr)
     served, scratch = explain("attention", **shape), peak_bytes(ours, [request]) - request.q.nbytes
+    print(describe(shape), served.answer.config, times, scratch, file=sys.stderr)
     return {"shape": shape, "config": served.answer.config, "source": served.source, "us": times, "scratch": scratch}
 
 

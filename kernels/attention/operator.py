@@ -1,6 +1,5 @@
 """The public function, which launches directly or through an operator that `torch.compile` knows."""
 
-import math
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from tiletune.kernels.common import check_launchable, on_device_of
 from tiletune.kernels.descriptors import bind_context
 from tiletune.kernels.registered import config_text, needs_operator, read_config, wants_gradient
 
+_LARGEST_SCALE = 1e38
 _NO_GRADIENT = "tiletune's attention is forward only; call it under torch.no_grad(), or detach q, k and v"
 
 
@@ -48,8 +48,8 @@ def attention(
 def _attend(request: Request, config: Config | None) -> torch.Tensor:
     q, layout = request.q, request.layout
     check_launchable("q", q)
-    if not math.isfinite(request.scale):
-        raise ValueError(f"scale must be finite, not {request.scale}")
+    if not abs(request.scale) <= _LARGEST_SCALE:
+        raise ValueError(f"scale must be finite in fp32, not {request.scale}")
     if q.numel() == 0 or request.batch() == 0:
         return q.new_zeros(q.shape)
     if layout is not None and layout.is_cpu:
@@ -79,8 +79,24 @@ def _fake(q: torch.Tensor, *_: Any) -> torch.Tensor:
     return q.new_empty(q.shape)
 
 
-def _refuse_gradient(ctx: Any, out_grad: torch.Tensor) -> None:
+@torch.library.custom_op("tiletune::attention_backward", mutates_args=())
+def _refuse_gradients(out_grad: torch.Tensor, key_heads: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """An operator, as `torch.compile` traces the backward pass even if it never runs."""
     raise NotImplementedError(_NO_GRADIENT)
 
 
-_attention.register_autograd(_refuse_gradient)
+@_refuse_gradients.register_fake
+def _fake_gradients(out_grad: torch.Tensor, key_heads: int) -> tuple[torch.Tensor, ...]:
+    *rows, heads, depth = out_grad.shape
+    return tuple(out_grad.new_empty(*rows, count, depth) for count in (heads, key_heads, key_heads))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.key_heads = inputs[1].shape[-2]
+
+
+def _differentiate(ctx: Any, out_grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return *_refuse_gradients(out_grad, ctx.key_heads), *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+_attention.register_autograd(_differentiate, setup_context=_remember)

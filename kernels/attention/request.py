@@ -99,6 +99,8 @@ def _check_operands(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_packed
 def _check_layout(layout: torch.Tensor, block: int, q: torch.Tensor) -> None:
     if not isinstance(layout, torch.Tensor):
         raise TypeError(f"layout must be a tensor, not {type(layout).__name__}")
+    if layout.is_complex() or (layout.is_floating_point() and layout.element_size() == 1):
+        raise ValueError(f"layout has dtype {layout.dtype}; use bool")
     if block not in BLOCKS:
         raise ValueError(f"block must be one of {BLOCKS}, not {block!r}")
     if layout.device.type != "cpu":

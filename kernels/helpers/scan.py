@@ -48,6 +48,8 @@ def _receive(
 def _scan(
     scratch_ptr: tl.tensor, block_value: tl.tensor, index: tl.tensor, combine_fn: tl.constexpr, UNSIGNED: tl.constexpr
 ) -> tl.tensor:
+    # Triton turns an integer argument that is 1 into a constant, which has no dtype.
+    block_value = tl.where(True, block_value, block_value)
     DTYPE: tl.constexpr = block_value.dtype
     prefix, total = tl.full((), 0, UNSIGNED).to(DTYPE, bitcast=True), block_value
     if index > 0:

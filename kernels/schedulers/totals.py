@@ -31,10 +31,10 @@ def sum_blocks(
     before = tl.zeros((), tl.int64)
     for start in tl.range(0, batches, CHUNK, num_stages=1):
         batch = start + tl.arange(0, CHUNK)
-        lengths = tl.load(lengths_ptr + batch, mask=batch < batches, other=0).to(tl.int64)
+        lengths = tl.maximum(tl.load(lengths_ptr + batch, mask=batch < batches, other=0).to(tl.int64), 0)
         if CUMULATIVE:
-            lengths = tl.load(lengths_ptr + batch + 1, mask=batch < batches, other=0) - lengths
-        blocks = tl.cdiv(tl.minimum(tl.maximum(lengths, 0), rows) * PACKED, TILE_M)
+            lengths = tl.maximum(tl.load(lengths_ptr + batch + 1, mask=batch < batches, other=0), lengths) - lengths
+        blocks = tl.cdiv(tl.minimum(lengths, rows) * PACKED, TILE_M)
         tl.store(totals_ptr + 1 + batch, tl.minimum(before + tl.cumsum(blocks, axis=0), most), mask=batch < batches)
         before += tl.sum(blocks, axis=0)
 

@@ -34,8 +34,8 @@ def trace(kind: str, *, lpt: bool = False, **arguments: Any) -> list[list[tuple[
         if arguments.get(name) is not None:
             given = torch.as_tensor(arguments[name], device=device)
             arguments[name] = given = given if given.numel() else given.int()
-            if arguments.get("total_q") is None:
-                arguments["total_q"] = int((given if name == "seqused" else given.diff()).clamp(min=0).sum())
+            lengths = given if name == "seqused" else given.diff()
+            arguments = {"num_batch": len(lengths), "total_q": int(lengths.clamp(min=0).sum())} | arguments
     schedule = make_schedule(f"{kind}_lpt" if lpt and not kind.endswith("lpt") else kind, device, **arguments)
     if not schedule.programs:
         return []

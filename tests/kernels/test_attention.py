@@ -64,6 +64,22 @@ def test_every_option_and_schedule(device, schedule, lengths, causal, sparse, gr
     assert_attends(poisoned(attention, *amid_nan(clean, **options), **options, config=config), expected, config)
 
 
+@pytest.mark.parametrize("cache_rows", [40, 48])
+def test_packed_heads_and_tma_on_a_slice_of_a_cache_with_strided_lengths(device, cache_rows):
+    x = operands(2, cache_rows, heads=4, group=2, device=device)
+    x, seqused = [each[:, :40] for each in x], torch.tensor([[9, 0], [37, 0]], device=device)[:, 0]
+    found = poisoned(attention, *x, seqused=seqused, config=TMA | {"PACK": True})
+    assert_attends(found, plain_attention(*x, seqused=seqused))
+
+
+def test_a_strided_layout_for_each_head(device):
+    x, layout = (
+        operands(1, 32, group=2, device=device),
+        torch.tensor([[[1, 1], [0, 1]], [[0, 1], [0, 0]]], device=device),
+    )
+    assert_attends(attention(*x, layout=layout.mT, block=16), plain_attention(*x, layout=layout.mT, block=16))
+
+
 @pytest.mark.parametrize("config", [None, TMA], ids=["default", "TMA"])
 def test_a_value_reaches_no_other_sequence_and_no_row_whose_layout_excludes_it(device, config):
     q, k, v = operands(200, heads=1, device=device)
@@ -118,7 +134,8 @@ def test_extreme_scores(device):
 def test_wrong_lengths_touch_nothing_outside_the_tensors(device, schedule):
     memory = torch.full((3, 400, 1, 64), torch.nan, dtype=torch.float16, device=device)
     x, config = memory[:, 150:200].normal_(), TMA | {"schedule": schedule}
-    found = attention(*x, cu_seqlens=torch.tensor([-100, 20, 2**40], device=device), config=config)
+    small = config | {"TILE_M": 16, "TILE_N": 16, "num_warps": 1, "schedule": "varlen"}
+    found = poisoned(attention, *x, cu_seqlens=torch.tensor([-100, 20, 2**40], device=device), config=small)
     assert_attends(found, plain_attention(*x, cu_seqlens=bounds_of([20, 30], device)))
     found = attention(*x, cu_seqlens=torch.tensor([0, 300, -300, 50], device=device), config=config)
     assert_attends(found, plain_attention(*x, cu_seqlens=bounds_of([50], device)))
@@ -158,13 +175,14 @@ def test_under_torch_compile_one_graph_serves_every_length(device):
 
 
 def test_a_gradient_is_refused_and_not_lost(device):
-    q, k, v = operands(1, 3, device=device)
+    q, k, v = operands(1, 3, group=2, device=device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward only"):
         attention(q, forward_ad.make_dual(k, k), v)
-    found = attention(q, k, v.requires_grad_())
-    assert_attends(found, plain_attention(q, k, v.detach()))
-    with pytest.raises(NotImplementedError, match="forward only"):
-        found.sum().backward()
+    for function in (attention, torch.compile(attention, fullgraph=True, backend="aot_eager")):
+        found = function(q, k, v.requires_grad_())
+        assert_attends(found, plain_attention(q, k, v.detach()))
+        with pytest.raises(NotImplementedError, match="forward only"):
+            found.sum().backward()
 
 
 def test_bad_arguments_are_named(device):
@@ -180,12 +198,13 @@ def test_bad_arguments_are_named(device):
         ((q, k, v[:, :, :1]), {}, "v must have k's shape"),
         ((q[:, :, :3], k, v), {}, "2 heads, which must divide q's 3"),
         ((q, k.to("meta"), v), {}, "k is on device meta"),
-        ((q, k, v), {"scale": torch.inf}, "scale must be finite"),
+        ((q, k, v), {"scale": 1e39}, "scale must be finite"),
         ((q, k, v), {"seqused": lengths}, r"seqused must have shape \[2\]"),
         ((q[0], k[0], v[0]), {"cu_seqlens": lengths[:0]}, r"cu_seqlens must have shape \[batch \+ 1\]"),
         ((q[0], k[0], v[0]), {"cu_seqlens": lengths.float()}, "cu_seqlens has dtype"),
         ((q, k, v), {"layout": layout, "block": 24}, "block must be one of"),
         ((q, k, v), {"layout": layout, "block": 16}, r"layout must have shape \[4 or 1, 2, 2\]"),
+        ((q, k, v), {"layout": layout.to(torch.float8_e5m2)}, "layout has dtype"),
         ((q, k, v), {"layout": 2 * layout}, "0 and 1"),
         ((q, k, v), {"layout": torch.ones(1, 2, 2), "block": 16, "config": TMA}, "not a config"),
     ]:

@@ -68,7 +68,7 @@ def test_persistent_lpt_deals_the_lpt_order_back_and_forth():
 
 
 def test_seqused_takes_precedence_and_wrong_lengths_stay_in_range():
-    assert trace("varlen", num_batch=2, cu_seqlens=[0, 8, 16], seqused=[0, 1], **KEYS) == [[(0, 0, 1)]]
+    assert trace("varlen", cu_seqlens=[0, 8, 16], seqused=[0, 1], **KEYS) == [[(0, 0, 1)]]
     wrong = trace("varlen", num_batch=3, seqused=[-9, 2**62, 2**62], total_q=5, **KEYS)
     assert items_of(wrong) == [(0, 0, 1), (1, 0, 1), (0, 0, 2)]
 
