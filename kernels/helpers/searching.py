@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.helpers.arithmetic import comparable
+from tiletune.kernels.helpers import bisection
 
 
 @triton.jit
@@ -25,21 +25,11 @@ def bucketize_binary_search(
     A row starts `boundary_indices` elements after `boundaries_ptr`. One that does not end within
     BOUNDARIES_UNDERLYING_NUMEL is not read, so the masked lanes of a tile may name rows that do not exist.
     """
-    remaining = tl.cast(BOUNDARIES_SIZE, indexing_dtype)
-    values = comparable(tl.where(True, values, values))
-    values, row_starts = tl.broadcast(values, boundary_indices + tl.full((), 0, indexing_dtype))
-    if sorter_ptr is not None:
-        values, sorter_row_ptr = tl.broadcast(values, sorter_ptr + sorter_indices)
-    count = tl.full(values.shape, 0, indexing_dtype)
-    row_exists = count + row_starts + (remaining - 1) * BOUNDARIES_STRIDE < BOUNDARIES_UNDERLYING_NUMEL
-    # The answer lies in [count, count + remaining]. All lanes share `remaining`, and no probe leaves the row.
-    while remaining > 0:
-        step = remaining - (remaining >> 1)
-        probe = count + (step - 1)
-        if sorter_ptr is not None:
-            probe = tl.load(sorter_row_ptr + probe * SORTER_STRIDE, mask=row_exists, other=0).to(indexing_dtype)
-        boundary = comparable(tl.load(boundaries_ptr + row_starts + probe * BOUNDARIES_STRIDE, mask=row_exists))
-        is_below = boundary <= values if right else boundary < values
-        count = tl.where(is_below | (values != values), count + step, count)
-        remaining >>= 1
-    return count
+    size = tl.cast(BOUNDARIES_SIZE, indexing_dtype)
+    # Empty rows are searched as rows of one boundary that do not exist.
+    probed, readable = tl.maximum(size, 1), tl.where(size > 0, BOUNDARIES_UNDERLYING_NUMEL, 0)
+    count = bisection.bucketize_binary_search(
+        values, boundaries_ptr, probed, readable, BOUNDARIES_STRIDE, boundary_indices, indexing_dtype, right,
+        sorter_ptr, SORTER_STRIDE, sorter_indices,
+    )  # fmt: skip
+    return tl.minimum(count, size)

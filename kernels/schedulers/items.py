@@ -7,7 +7,7 @@ the running totals of the sequences' blocks, or None if all have as many.
 import triton
 import triton.language as tl
 
-from tiletune.kernels.helpers import bucketize_binary_search
+from tiletune.kernels.helpers.bisection import bucketize_binary_search
 
 _PERSISTENT, _BY_SEQUENCE, _LONGEST_FIRST, _TILE_M, _TILE_N, _SIZES, _TOTALS = map(tl.constexpr, range(7))
 

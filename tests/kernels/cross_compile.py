@@ -80,6 +80,7 @@ def compile_the_options():
     for request in (
         logits_request(logits, 3, False, None, 2, n_rows),
         logits_request(logits, 3, True, ids, 2, None),
+        logits_request(logits[:, :2], 1, True, ids[:, :1], 2, None),
         picks_request(logits[:, :3], ids, 24, 3),
     ):
         outputs = without_a_gpu(launch_routing, {"LAUNCHES": 1, "num_warps": 2}, request)

@@ -40,6 +40,7 @@ def on_integers(x_ptr, one):
     x = helpers.promote_to_tensor(tl.load(x_ptr))
     x = helpers.div_floor_integer(x, one + 2) + helpers.remainder_integer(one, x)
     x += helpers.bucketize_binary_search(x, x_ptr, one, one, one, 0, tl.int32, True, x_ptr, one, 0)
+    x += tl.load(x_ptr + helpers.bucketize_binary_search(x, x_ptr, 0, 0, 1, 0, tl.int32, True, None, None, None))
     pack = helpers.pack_value_flag(x, one, tl.uint32, tl.uint64) + helpers.randint64(one, x, one, 10).to(tl.uint64)
     x = helpers.unpack_value(pack, tl.int32, tl.uint32) + helpers.unpack_flag(pack, tl.int32)
     tl.store(x_ptr + tl.arange(0, 1), helpers.device_assert_then(x > 0, "not positive", x))
