@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import service, tiletune_json
-from tests.records import H100, H200, KNOWN_KERNELS, RUN, crown, problem, shape, timed
+from tests.records import H100, H200, KNOWN_KERNELS, RUN, SPECS, crown, problem, shape, timed
 from tiletune.client import Client
 from tiletune.core import snapshot
 from tiletune.core.device import INTERPRETER
@@ -110,7 +110,7 @@ def test_a_snapshot_holds_a_devices_winners_and_follows_new_ones(either_database
         assert snapshot.decode(http.get("/v1/snapshot", params=asked, headers=unchanged).content).winners == [winner]
 
 
-@pytest.mark.parametrize(("route", "count"), [("devices", 3), ("kernels", 5), ("trials", 6)])
+@pytest.mark.parametrize(("route", "count"), [("devices", 3), ("kernels", len(SPECS)), ("trials", 6)])
 def test_lists_are_paged(http, route, count):
     whole, items, cursor = http.get(f"/v1/{route}").json(), [], 0
     while cursor is not None:

@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
 from tests.kernels.common import assert_same_leaves
-from tests.kernels.products import LAYOUT, Product, assert_matches
+from tests.kernels.products import LAYOUT, SAMPLED, Product, assert_matches
 from tiletune.kernels.routing import compute_expt_data, routing, routing_from_bitmatrix
 from tiletune.kernels.routing.request import logits_request, picks_request
 from tiletune.kernels.swiglu import FlexCtx, InFlexData, OutFlexData, PrecisionConfig, swiglu
@@ -125,7 +125,7 @@ def test_block_sparse_products_compile_whole_for_any_size_and_layout(device, bac
 def test_a_compiled_product_takes_out_and_a_config(device, backend):
     product = Product("sdd", device=device)
     a, b = product.operands(5, batch=1)
-    config = {"TILE_M": 16, "TILE_N": 64, "TILE_K": 32, "TMA": False, "HALVE": False, "num_warps": 4, "num_stages": 3}
+    config = SAMPLED | {"TILE_M": 16, "TILE_N": 64, "TILE_K": 32, "TMA": False}
     out = torch.empty(1, 6, 16, 16, device=device)
     assert torch.compile(lambda: product.op(a, b, out, config=config), fullgraph=True, backend=backend)() is out
     assert_matches(out, product.dense(a, b))
