@@ -8,10 +8,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from triton.backends.compiler import BaseBackend
+from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.jit import native_specialize_impl
 
 from tests.conftest import HAS_GPU
 from tiletune.kernels.schedulers import KINDS, make_schedule, trace
 from tiletune.kernels.schedulers.totals import block_totals
+from tiletune.kernels.schedulers.tracing import record_items
 
 RECORDED = json.loads(gzip.decompress((Path(__file__).parents[1] / "data" / "schedulers.json.gz").read_bytes()))
 KEYS = {"seqlen_k": 4, "headdim": 1, "element_size": 1, "tile_shape_mn": (4, 2)}
@@ -77,6 +81,32 @@ def test_totals_carry_over_from_chunk_to_chunk(device):
     lengths = torch.randint(0, 300, (2, 10_000), device=device).T.contiguous()[:, 0]
     expected = torch.nn.functional.pad(((3 * lengths + 63) // 64).cumsum(0), (1, 0)).int()
     assert torch.equal(block_totals(lengths, len(lengths), 300, 3, 64, 2**30), expected)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="counts the interpreter's loads")
+def test_finding_a_sequence_reads_a_logarithmic_number_of_totals(device, monkeypatch):
+    def elements_read(batches):
+        lengths = torch.ones(batches, dtype=torch.int32)
+        state = make_schedule("varlen", device, num_batch=batches, seqused=lengths, total_q=batches, **KEYS).state
+        sizes.clear()
+        record_items[(1,)](state, torch.empty(1, dtype=torch.int32), torch.empty(3, dtype=torch.int32), 1)
+        return sum(sizes)
+
+    sizes, load = [], InterpreterBuilder.create_masked_load
+    monkeypatch.setattr(
+        InterpreterBuilder,
+        "create_masked_load",
+        lambda self, pointers, *rest: (sizes.append(pointers.data.size), load(self, pointers, *rest))[1],
+    )
+    assert elements_read(2**13) - elements_read(2**3) == 10
+
+
+def test_sizes_call_for_no_other_binary(device):
+    def traits(size):
+        state = make_schedule("lpt", device, num_block=size, num_head=size, num_batch=size, **KEYS).state
+        return native_specialize_impl(BaseBackend, state, False, True, True)
+
+    assert traits(1) == traits(7) == traits(16)
 
 
 def test_grids(device):
