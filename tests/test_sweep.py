@@ -19,7 +19,7 @@ from tiletune.tuner.sweep import Options
 from tiletune.tuner.tuner import Tuner
 
 SHAPE = {"n": 2**22 if HAS_GPU else 1024}
-MODULES = [toys.__name__]
+MODULES = [toys.__name__, "tests.counted_clock"]
 WINNER = {"BLOCK": toys.FAST}
 
 

@@ -88,10 +88,7 @@ def double_with_residual(tensors):
 def launch_picky(config, x):
     """The fast config fails on one size only, which is no shape's awkward twin."""
     fault = os.environ["TOY_FAULT"] if config["BLOCK"] == FAST and len(x) % 1024 == 600 else "none"
-    if not x.is_cuda:
-        # The interpreter's own times vary so much on a busy machine that three rounds may not tell configs apart.
-        time.sleep({SLOW: 0.12, 64: 0.055, FAST: 0.015}[config["BLOCK"]])
-    return launch({"BLOCK": config["BLOCK"] if x.is_cuda else FAST, "FAULT": fault}, x)
+    return launch({"BLOCK": config["BLOCK"], "FAULT": fault}, x)
 
 
 def launch_and_read_back(config, x):

@@ -18,6 +18,8 @@ _MOST_BYTES_OF_COPIES = 2**30
 _IDLE_SECONDS = 0.5
 _WARM_UP_SECONDS = 0.03
 
+host_seconds = time.perf_counter
+
 
 class Uncapturable(Exception):
     """The launcher does something that a graph cannot hold, such as reading a result on the host."""
@@ -96,9 +98,9 @@ class Stopwatch:
 
     def _sample_on_host(self, burst: Burst) -> float:
         self._reset(burst)
-        started = time.perf_counter()
+        started = host_seconds()
         burst.run()
-        return (time.perf_counter() - started) * 1e6 / burst.launches
+        return max((host_seconds() - started) * 1e6 / burst.launches, SHORTEST_US)
 
     def _run_untimed(self, burst: Burst) -> None:
         self._reset(burst)
