@@ -25,6 +25,7 @@ _TYPES = {"int": int, "float": float, "bool": bool}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # "4.0" is how spreadsheets save 4. "4.096" and "4.000" may be thousands, so they do not match.
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(\.0{1,2})?")
+_NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?")
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,11 @@ class Axis:
     """A *fixed* axis must match; a `ranged` one may borrow from a neighbour.
 
     A `bucketed` axis varies from call to call, so it is rounded up to the next of its `edges`, or to a power of two.
-    An axis with no `default` is required.
+    An axis with no `default` is required. One of kind `any` takes a number, a boolean or text, whichever is given.
     """
 
     name: str
-    kind: Literal["int", "float", "bool", "text", "dtype"] = "int"
+    kind: Literal["int", "float", "bool", "text", "dtype", "any"] = "int"
     ranged: bool = False
     bucketed: bool = False
     default: Scalar = None
@@ -49,8 +50,8 @@ class Axis:
         # Declarations often give lists, which would make the axis unhashable, and unequal to its stored form.
         object.__setattr__(self, "choices", tuple(self.choices))
         object.__setattr__(self, "edges", tuple(self.edges))
-        if self.kind not in (*_TYPES, "text", "dtype"):
-            raise BadInput(f"the kind of axis {self.name!r} must be int, float, bool, text or dtype")
+        if self.kind not in (*_TYPES, "text", "dtype", "any"):
+            raise BadInput(f"the kind of axis {self.name!r} must be int, float, bool, text, dtype or any")
         if self.ranged and self.kind not in ("int", "float"):
             raise BadInput(f"axis {self.name!r} is ranged, so its kind must be int or float")
         if self.bucketed and not self.ranged:
@@ -86,7 +87,8 @@ class Axis:
         if self.kind == "float":
             return f"a number above 0 and at most {self.maximum:g}"
         text = f"1 to {LONGEST_TEXT} printable characters"
-        return {"bool": "true or false", "text": text, "dtype": "a dtype"}[self.kind]
+        anything = "a number, true, false or short text"
+        return {"bool": "true or false", "text": text, "dtype": "a dtype", "any": anything}[self.kind]
 
     @cached
     def _parsed(self) -> dict[str, Any]:
@@ -96,6 +98,8 @@ class Axis:
         if raw is None or isinstance(raw, (list, dict)):
             return None
         text = str(raw).strip()
+        if self.kind == "any":
+            return _scalar(text)
         if self.kind == "int":
             whole = _WHOLE_NUMBER.fullmatch(text)
             return int(whole[1]) if whole else None
@@ -116,4 +120,10 @@ class Axis:
             return value in self.choices
         if self.kind in ("int", "float"):
             return bool(0 < value <= self.maximum and (self.kind == "float" or value % self.multiple_of == 0))
-        return isinstance(value, bool) or (0 < len(value) <= LONGEST_TEXT and value.isprintable())
+        return not isinstance(value, str) or (0 < len(value) <= LONGEST_TEXT and value.isprintable())
+
+
+def _scalar(text: str) -> Scalar:
+    if number := _NUMBER.fullmatch(text):
+        return float(text) if any(number.groups()) else int(text)
+    return {"true": True, "false": False, "none": "none"}.get(text.lower(), text)

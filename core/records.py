@@ -12,6 +12,8 @@ from tiletune.core.values import Config, Shape
 
 # No machine has this name, as it holds spaces.
 SHIPPED_HOST = "shipped with tiletune"
+AGAINST_DEFAULT = "default/"
+"""Begins the `check` of a trial whose result was compared with the default config's, for want of a reference."""
 
 
 def new_id() -> str:
