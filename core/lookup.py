@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput, unknown_kernel
 from tiletune.core.neighbours import Tree, nearest_first
-from tiletune.core.records import Build, Fault, Problem, Winner
+from tiletune.core.records import Build, CheckedAgainst, Fault, Problem, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config, Scalar, Shape, describe
 
@@ -27,7 +27,10 @@ class Match(StrEnum):
 
 @dataclass(frozen=True)
 class Answer:
-    """A config and its tier. `shape`, `device` and `build` say where it was measured."""
+    """A config and its tier. `shape`, `device` and `build` say where it was measured.
+
+    `checked_against` says what its result was compared with: the kernel's reference, or the default config's result.
+    """
 
     kernel: str
     match: Match
@@ -37,6 +40,7 @@ class Answer:
     shape: Shape | None = None
     device: str | None = None
     build: Build | None = None
+    checked_against: CheckedAgainst | None = None
 
 
 class _Place(NamedTuple):
@@ -235,4 +239,5 @@ def answer_of(match: Match, winner: Winner) -> Answer:
         shape=dict(tuned.shape),
         device=tuned.device.name,
         build=tuned.build,
+        checked_against=winner.checked_against,
     )

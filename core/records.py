@@ -6,6 +6,7 @@ import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
+from typing import Literal, TypeAlias
 
 from tiletune.core.device import Device
 from tiletune.core.values import Config, Shape
@@ -14,6 +15,8 @@ from tiletune.core.values import Config, Shape
 SHIPPED_HOST = "shipped with tiletune"
 AGAINST_DEFAULT = "default/"
 """Begins the `check` of a trial whose result was compared with the default config's, for want of a reference."""
+
+CheckedAgainst: TypeAlias = Literal["reference", "default"]
 
 
 def new_id() -> str:
@@ -93,6 +96,10 @@ class Trial:
     def time_us(self) -> float | None:
         return statistics.median(self.samples_us) if self.samples_us else None
 
+    @property
+    def checked_against(self) -> CheckedAgainst:
+        return "default" if self.check.startswith(AGAINST_DEFAULT) else "reference"
+
 
 @dataclass(frozen=True)
 class Finals:
@@ -128,3 +135,5 @@ class Winner:
     """Chosen by an operator, so that no finals replace it."""
     shipped: bool = False
     """It came with the package, so it was recorded elsewhere."""
+    checked_against: CheckedAgainst = "reference"
+    """What its result was compared with: the kernel's reference, or the default config's result."""

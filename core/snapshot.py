@@ -15,7 +15,7 @@ from tiletune.core import limits, wire
 from tiletune.core.axes import Axis
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
-from tiletune.core.records import Build, Fault, Problem, Status, Winner
+from tiletune.core.records import Build, CheckedAgainst, Fault, Problem, Status, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config
 
@@ -163,6 +163,8 @@ def _line(record: Winner | Fault) -> bytes:
     fields = wire.fields_of(record)
     if fields.get("shipped") is False:
         del fields["shipped"]
+    if fields.get("checked_against") == "reference":
+        del fields["checked_against"]
     return wire.dumps(wire.fields_of(fields.pop("problem")) | fields)
 
 
@@ -183,7 +185,15 @@ def _winner_from_json(data: dict[str, Any]) -> Winner:
         None if disturbed is None else typed(disturbed, str),
         bool(data.get("pinned")),
         bool(data.get("shipped")),
+        _checked_against(data.get("checked_against", "reference")),
     )
+
+
+def _checked_against(value: object) -> CheckedAgainst:
+    if value not in ("reference", "default"):
+        raise ValueError(f'checked_against must be "reference" or "default", not {value!r:.40}')
+    # The constants, so that winners share them.
+    return "default" if value == "default" else "reference"
 
 
 def _config(data: object) -> Config:
