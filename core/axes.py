@@ -25,7 +25,9 @@ _TYPES = {"int": int, "float": float, "bool": bool}
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # "4.0" is how spreadsheets save 4. "4.096" and "4.000" may be thousands, so they do not match.
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,30})(\.0{1,2})?")
-_NUMBER = re.compile(r"[+-]?[0-9]{1,30}(\.[0-9]{1,30})?([eE][+-]?[0-9]{1,2})?")
+_INTEGER = re.compile(r"[+-]?[0-9]+")
+_DECIMAL = re.compile(r"[+-]?([0-9]+\.[0-9]*|\.?[0-9]+)([eE][+-]?[0-9]+)?")
+_WORDS: dict[str, Scalar] = {"true": True, "false": False, "none": "none", "null": "none"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Axis:
     """A *fixed* axis must match; a `ranged` one may borrow from a neighbour.
 
     A `bucketed` axis varies from call to call, so it is rounded up to the next of its `edges`, or to a power of two.
-    An axis with no `default` is required. One of kind `any` takes a number, a boolean or text, whichever is given.
+    An axis with no `default` is required. One of kind `any` takes a number, a boolean or text, and reads text
+    that spells a number or a boolean as that, since a query or a command line cannot tell them apart.
     """
 
     name: str
@@ -78,6 +81,12 @@ class Axis:
             return 1 << (value - 1).bit_length()
         return 2.0 ** math.ceil(math.log2(value))
 
+    def identity(self, value: Any) -> Any:
+        """One spelling for the values of a bucket. 1, 1.0 and true share one, as they share a key in Triton."""
+        if self.kind == "any" and (isinstance(value, bool) or (isinstance(value, float) and value.is_integer())):
+            return int(value)
+        return self.bucket(value)
+
     def expectation(self) -> str:
         if self.choices:
             return "one of " + ", ".join(spell(choice) for choice in self.choices)
@@ -95,6 +104,8 @@ class Axis:
         return {}
 
     def _convert(self, raw: object) -> Scalar:
+        if raw is None and self.kind == "any":
+            return "none"
         if raw is None or isinstance(raw, (list, dict)):
             return None
         text = str(raw).strip()
@@ -124,6 +135,11 @@ class Axis:
 
 
 def _scalar(text: str) -> Scalar:
-    if number := _NUMBER.fullmatch(text):
-        return float(text) if any(number.groups()) else int(text)
-    return {"true": True, "false": False, "none": "none"}.get(text.lower(), text)
+    if len(text) > LONGEST_TEXT:
+        return None
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    # JSON has no infinity, so that stays text.
+    if _DECIMAL.fullmatch(text) and math.isfinite(number := float(text)):
+        return number
+    return _WORDS.get(text.lower(), text)

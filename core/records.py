@@ -19,6 +19,10 @@ AGAINST_DEFAULT = "default/"
 CheckedAgainst: TypeAlias = Literal["reference", "default"]
 
 
+def checked_against(check: str) -> CheckedAgainst:
+    return "default" if check.startswith(AGAINST_DEFAULT) else "reference"
+
+
 def new_id() -> str:
     return uuid.uuid4().hex
 
@@ -98,7 +102,7 @@ class Trial:
 
     @property
     def checked_against(self) -> CheckedAgainst:
-        return "default" if self.check.startswith(AGAINST_DEFAULT) else "reference"
+        return checked_against(self.check)
 
 
 @dataclass(frozen=True)

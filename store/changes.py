@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
-from tiletune.core.records import SHIPPED_HOST, Build, Fault, Problem, Status, Winner
+from tiletune.core.records import SHIPPED_HOST, Build, CheckedAgainst, Fault, Problem, Status, Winner
 from tiletune.core.view import Changes
 from tiletune.store import rows, specs
 from tiletune.store.models import ChangeRow, DeviceRow, FaultRow, ProblemRow, RevisionRow, RunRow, WinnerRow
@@ -21,9 +21,11 @@ _PROBLEM = (
 _WINNERS = select(
     *_PROBLEM,
     *(WinnerRow.config, WinnerRow.time_us, WinnerRow.default_time_us, WinnerRow.shared_memory),
-    *(WinnerRow.tuned_at, WinnerRow.disturbed, WinnerRow.finals_id, WinnerRow.run_id),
+    *(WinnerRow.tuned_at, WinnerRow.disturbed, WinnerRow.finals_id, WinnerRow.run_id, WinnerRow.checked_against),
 ).join_from(WinnerRow, ProblemRow)
 _FAULTS = select(*_PROBLEM, FaultRow.config, FaultRow.status, FaultRow.check_hash).join_from(FaultRow, ProblemRow)
+# So that winners share the strings.
+_CHECKS: dict[str, CheckedAgainst] = {"reference": "reference", "default": "default"}
 
 
 def revision(session: Session) -> int:
@@ -52,9 +54,9 @@ def since(session: Session, seen: int | None) -> Changes:
         return session.connection().execute(query, execution_options={"yield_per": 2000} if complete else {})
 
     for row in stream(winners):
-        config, time_us, default_us, shared_memory, tuned_at, disturbed, finals_id, run_id = row[len(_PROBLEM) :]
-        facts = time_us, default_us, shared_memory, tuned_at, disturbed, finals_id is None, run_id in shipped
-        slots[row[0]].append(Winner(problem(row), values(config), *facts))
+        config, time_us, default_us, memory, tuned_at, disturbed, finals_id, run_id, check = row[len(_PROBLEM) :]
+        facts = time_us, default_us, memory, tuned_at, disturbed, finals_id is None, run_id in shipped
+        slots[row[0]].append(Winner(problem(row), values(config), *facts, _CHECKS[check]))
     for row in stream(faults):
         slots[row[0]].append(Fault(problem(row), values(row.config), Status(row.status), sys.intern(row.check_hash)))
     return Changes(store_id, current, list(specs.known(session).values()), list(devices.values()), slots, complete)

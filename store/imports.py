@@ -165,7 +165,10 @@ class _Merger:
 
 
 def _uid(winner: Winner) -> str:
-    return rows.digest(wire.dumps(winner).decode())
+    """Without the fields that schema 0002 lacked, so that a file that was withdrawn then is still recognised."""
+    fields = wire.fields_of(winner)
+    del fields["checked_against"]
+    return rows.digest(wire.dumps(fields).decode())
 
 
 def _finals(session: Session, problem: ProblemRow, draw: Draw) -> FinalsRow:

@@ -22,6 +22,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+from tiletune.core.records import CheckedAgainst
+
 
 class UtcTime(TypeDecorator[datetime]):
     """Stored without an offset, which SQLite would drop."""
@@ -169,6 +171,7 @@ class WinnerRow(Base):
     retired_at: Mapped[datetime | None]
     suspended: Mapped[bool] = mapped_column(server_default=false())
     """A pin that a withdrawal retired, and that its undoing brings back."""
+    checked_against: Mapped[CheckedAgainst] = mapped_column(Text, server_default="reference")
 
     problem: Mapped[ProblemRow] = relationship(lazy="joined")
     run: Mapped[RunRow] = relationship()

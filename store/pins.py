@@ -4,7 +4,7 @@ from sqlalchemy import Select, update
 from sqlalchemy.orm import Session
 
 from tiletune.core.errors import BadInput, NotFound
-from tiletune.core.records import Status
+from tiletune.core.records import Status, checked_against
 from tiletune.core.values import Config, canonical, describe
 from tiletune.store import faults, rows, winners
 from tiletune.store.models import FinalsRow, ProblemRow, TrialRow, WinnerRow
@@ -44,6 +44,13 @@ def unpin(session: Session, slot: str) -> None:
 
 def evidence(session: Session, slot: str, config: str) -> TrialRow | None:
     return session.scalar(_passes(slot).where(TrialRow.config == config).limit(1))
+
+
+def follow_evidence(session: Session, pin_id: int, slot: str, config: str) -> None:
+    """A pin that outlives the run that checked it may rest on another kind of check."""
+    if (passed := evidence(session, slot, config)) is not None:
+        check = checked_against(passed.check_hash)
+        session.execute(update(WinnerRow).filter_by(id=pin_id).values(checked_against=check))
 
 
 def _passes(slot: str) -> Select[TrialRow]:

@@ -82,9 +82,9 @@ def problem_row(session: Session, spec: KernelSpec, problem: Problem, may_be_out
 def slot_of(spec: KernelSpec, problem: Problem, may_be_outdated: bool = False) -> str:
     """From the axes that the shape has, so that it stays the same when the kernel gains one."""
     bucket = dict(problem.shape)
-    for axis in (axis for axis in spec.axes if axis.bucketed and axis.name in bucket):
+    for axis in (axis for axis in spec.axes if (axis.bucketed or axis.kind == "any") and axis.name in bucket):
         try:
-            bucket[axis.name] = axis.bucket(axis.parse(bucket[axis.name]))
+            bucket[axis.name] = axis.identity(axis.parse(bucket[axis.name]))
         except BadInput:
             if not may_be_outdated:
                 raise
@@ -177,4 +177,5 @@ def to_winner(row: WinnerRow) -> Winner:
         disturbed=row.disturbed,
         pinned=row.finals_id is None,
         shipped=row.run.host == SHIPPED_HOST,
+        checked_against=row.checked_against,
     )

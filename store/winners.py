@@ -64,6 +64,7 @@ def new_row(
         default_time_us=default.time_us if default else None,
         shared_memory=trial.shared_memory or 0,
         disturbed=storable(trial.disturbed),
+        checked_against=trial.checked_against,
         tuned_at=clock(session),
         retired_at=clock(session),
     )
@@ -97,6 +98,7 @@ def adopt(session: Session, problem: ProblemRow, winner: Winner, run_id: str, fi
         finals_id=finals_id,
         config=canonical(winner.config),
         disturbed=storable(winner.disturbed),
+        checked_against=winner.checked_against,
         retired_at=clock(session),
         **{name: getattr(winner, name) for name in ("time_us", "default_time_us", "shared_memory", "tuned_at")},
     )

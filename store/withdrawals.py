@@ -81,6 +81,8 @@ def _elect(session: Session, slots: Sequence[str], restores: bool) -> int:
         elif row.retired_at is None or (row.suspended and restores):
             if unbarred and (not row.withdrawn or pins.evidence(session, row.slot, row.config)):
                 pinned[row.slot] = row.id
+                if row.withdrawn or restores:
+                    pins.follow_evidence(session, row.id, row.slot, row.config)
             else:
                 suspended.append(row.id)
     heirs = crowned | pinned

@@ -47,6 +47,7 @@ def test_best_says_where_its_config_was_measured(http, tuned):
         "shape": shape(),
         "device": "NVIDIA H200",
         "build": {"triton": "3.6.0", "source": "aaaa"},
+        "checked_against": "reference",
     }
     assert tuned.revision() == revision
 
