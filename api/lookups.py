@@ -66,7 +66,7 @@ class PlainLookups:
 async def best(
     request: Request,
     service: Service,
-    kernel: str,
+    kernel: Annotated[str, Query(description="Its name, or a unique ending of a dotted one")],
     device: DeviceName,
     triton: str | None = None,
     source: str | None = None,
@@ -131,7 +131,10 @@ def _confirmed(view: View, miss: Miss) -> Miss:
     limits.check_name("the device", miss.device)
     limits.check_values("shape", miss.shape)
     limits.check_build(miss.build)
-    shape, device = view.catalog.spec(miss.kernel).shape(miss.shape), view.describe(miss.device)
+    # Programs report kernels that nobody has tuned in bulk, and nobody reads suggestions here.
+    if (spec := view.catalog.specs.get(miss.kernel)) is None:
+        raise BadInput(f"unknown kernel {miss.kernel!r:.202}; give the full name of one that GET /v1/kernels lists")
+    shape, device = spec.shape(miss.shape), view.describe(miss.device)
     build = (miss.build.triton, miss.build.source) if miss.build else (None, None)
     if not miss.unusable and next(view.catalog.candidates(miss.kernel, shape, device, *build)).match is Match.EXACT:
         raise BadInput("it has an exact winner by now")

@@ -47,11 +47,15 @@ def best(
         )
     else:
         build = answer["build"]
+        if answer["kernel"] != kernel:
+            print(f"kernel:   {answer['kernel']}")
         print(f"config:   {describe(answer['config'])}\nmatch:    {answer['match']}")
         print(f"time:     {microseconds(answer['time_us'])} µs (default: {microseconds(answer['default_time_us'])})")
         print(
             f"measured: {describe(answer['shape'])} on {answer['device']}, Triton {build['triton']}, {build['source']}"
         )
+        by_default = answer.get("checked_against") == "default"
+        print("checked:  against " + ("the default config's result" if by_default else "the reference"))
 
 
 def _local_device() -> Device:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from tiletune.cli import machine, options
 from tiletune.client import service
 from tiletune.core import snapshot, wire
-from tiletune.core.errors import unknown_kernel
 from tiletune.core.jobs import JobRequest, JobState
+from tiletune.core.names import full_name
 from tiletune.core.overrides import Pin
 from tiletune.core.spec import KernelSpec
 
@@ -56,9 +56,7 @@ def open_desk(url: str | None, db: str | None) -> Desk:
 
 def spec_of(desk: Desk, kernel: str) -> KernelSpec:
     specs = {spec.name: spec for spec in desk.specs()}
-    if kernel not in specs:
-        raise unknown_kernel(kernel, specs)
-    return specs[kernel]
+    return specs[full_name(kernel, specs)]
 
 
 class ServiceDesk:

@@ -11,9 +11,11 @@ from tiletune.cli.desk import Desk, open_desk
 from tiletune.cli.jobs import only_device
 from tiletune.cli.output import print_json, print_table
 from tiletune.core import limits
-from tiletune.core.errors import BadInput
+from tiletune.core.errors import BadInput, some_of
 from tiletune.core.overrides import Pin
 from tiletune.core.values import Config, describe
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 Undo = Annotated[bool, typer.Option("--undo", help="Take it back.")]
 
@@ -28,7 +30,7 @@ def workers(url: options.Url = None, db: options.Database = None, as_json: optio
             (
                 *(worker["run"]["id"], worker["run"]["host"], worker["run"]["card"], worker["device"]),
                 "withdrawn" if worker["withdrawn"] else "idle" if worker["job"] is None else f"job {worker['job']}",
-                ", ".join(worker["builds"]),
+                some_of(list(worker["builds"])),
             )
             for worker in found
         ]
@@ -106,6 +108,6 @@ def _read_config(text: str) -> Config:
         config = {name: value for name, _, value in pairs}
         for name, value in config.items():
             with contextlib.suppress(ValueError):
-                config[name] = json.loads(value.lower() if value in ("True", "False") else value)
+                config[name] = json.loads(_PYTHON_WORDS.get(value) or value)
     limits.check_values("config", config)
     return config

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def _json_records(text: str) -> Iterator[Record]:
     for number, entry in enumerate(entries, 1):
         if not isinstance(entry, tuple):
             raise BadInput(f'entry {number}: each shape must be an object, such as {{"rows": 128}}')
-        yield f"entry {number}", list(entry)
+        yield f"entry {number}", [(name, dict(raw) if isinstance(raw, tuple) else raw) for name, raw in entry]
 
 
 def _csv_records(text: str, spec: KernelSpec) -> Iterator[Record]:
@@ -102,11 +103,15 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 def _parse(record: Record, spec: KernelSpec, supplied: Collection[str]) -> Shape:
     place, pairs = record
-    spelling, shape = {_plain(axis.name): axis.name for axis in spec.axes}, {}
+    kinds, shape = {axis.name: axis.kind for axis in spec.axes}, {}
+    # A kernel may have both N and n, and then only the exact name will do.
+    namesakes = Counter(map(_plain, kinds))
+    spelling = {_plain(name): name for name in kinds if namesakes[_plain(name)] == 1}
     try:
         for name, raw in pairs:
-            if raw not in ("", None) and (_plain(name) in spelling or _plain(name) not in _REMARKS):
-                axis = spec.axis(spelling.get(_plain(name), name))
+            is_given = raw not in ("", None) or (raw is None and kinds.get(name) == "any")
+            if is_given and (_plain(name) in spelling or _plain(name) not in _REMARKS):
+                axis = spec.axis(name if name in kinds else spelling.get(_plain(name), name))
                 if axis.name in shape:
                     raise BadInput(f"axis {axis.name!r} is given twice")
                 decimal_comma = axis.kind == "float" and isinstance(raw, str)

@@ -28,10 +28,14 @@ class Client:
         source: str | None = None,
         **axes: object,
     ) -> Answer:
-        """`device` defaults to this process's GPU. `config` is None where only the kernel's default applies."""
+        """`device` defaults to this process's GPU. `config` is None where only the kernel's default applies.
+
+        `kernel` may be a unique ending of a dotted name.
+        """
         asked = probe() if device is None else Device(device)
         shelf = self._library.shelf(asked, may_wait=not is_capturing())
-        spec, described = shelf.spec(kernel), shelf.described(asked, kernel)
+        spec = shelf.spec(kernel)
+        kernel, described = spec.name, shelf.described(asked, spec.name)
         ranking = shelf.ranking(
             spec, shape := spec.shape(axes), described, shelf.build(spec, described, triton, source)
         )

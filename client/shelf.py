@@ -7,8 +7,8 @@ from tiletune.client import sources
 from tiletune.client.sources import Source
 from tiletune.core.axes import Axis
 from tiletune.core.device import Device
-from tiletune.core.errors import unknown_kernel
 from tiletune.core.lookup import Catalog, Match
+from tiletune.core.names import full_name
 from tiletune.core.records import Build, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape
@@ -28,9 +28,8 @@ class Shelf:
         self._latest: dict[str, list[Winner]] = {}
 
     def spec(self, kernel: str) -> KernelSpec:
-        if kernel not in self._specs:
-            raise unknown_kernel(kernel, self._specs)
-        return self._specs[kernel]
+        """`kernel` may be a unique ending of the name."""
+        return self._specs[full_name(kernel, self._specs)]
 
     def ranking(
         self, spec: KernelSpec, shape: Shape, device: Device, build: Build
@@ -84,8 +83,9 @@ class Shelf:
             faults = (fault for sheet in self.sheets for fault in sheet.head.faults)
             near = (fault for fault in faults if all(fault.problem.shape.get(n, v) == v for n, v in values.items()))
             catalog = Catalog([spec], (), near)
+            untyped = [axis.name for axis in equal if axis.kind == "any"]
             for source in self.sources:
-                winners = [winner for sheet in source.sheets for winner in sheet.winners(spec.name, values)]
+                winners = [winner for sheet in source.sheets for winner in sheet.winners(spec.name, values, untyped)]
                 for winner in sorted(winners, key=lambda w: (w.pinned, not w.shipped, w.tuned_at), reverse=True):
                     catalog.add(winner, unless_taken=True)
             if len(self._catalogs) >= _MOST_REMEMBERED:

@@ -1,6 +1,12 @@
 """Errors whose message is written for the user."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
+
+from tiletune.core.values import LONGEST_TEXT
+
+_MOST_LISTED = 10
+_LONGEST_LIST = 3 * LONGEST_TEXT
 
 
 class TiletuneError(Exception):
@@ -36,4 +42,21 @@ class CodeChanged(Unfit):
 
 
 def unknown_kernel(name: str, known: Iterable[str]) -> NotFound:
-    return NotFound(f"unknown kernel {name!r}; known kernels: {', '.join(sorted(known)) or 'none'}")
+    """Close matches come first, then plain names before dotted ones."""
+    asked = name[:LONGEST_TEXT].lower()
+    # Not difflib, which would hold the service up for a second on a thousand long names.
+    triples = {asked[start : start + 3] for start in range(max(1, len(asked) - 2))}
+
+    def rank(kernel: str) -> tuple[int, int, str]:
+        shared = sum(map(kernel.lower().__contains__, triples))
+        return (-shared, len(kernel), kernel) if 2 * shared >= len(triples) else (0, "." in kernel, kernel)
+
+    listed = some_of(sorted(known, key=rank)) or "none"
+    return NotFound(f"unknown kernel {name[:LONGEST_TEXT]!r}; known kernels: {listed}")
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few, as a library can bring hundreds of kernels."""
+    lengths = itertools.accumulate(map(len, names[:_MOST_LISTED]))
+    shown = sum(length <= _LONGEST_LIST for length in lengths)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if shown < len(names) else "")

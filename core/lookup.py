@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput, unknown_kernel
+from tiletune.core.names import full_name
 from tiletune.core.neighbours import Tree, nearest_first
 from tiletune.core.records import Build, CheckedAgainst, Fault, Problem, Winner
 from tiletune.core.spec import KernelSpec
@@ -70,6 +71,10 @@ class Catalog:
         if kernel not in self.specs:
             raise unknown_kernel(kernel, self.specs)
         return self.specs[kernel]
+
+    def spec_called(self, name: str) -> KernelSpec:
+        """For a name that a user gave, which may be a unique ending."""
+        return self.specs.get(name) or self.specs[full_name(name, self.specs)]
 
     def candidates(
         self, kernel: str, shape: Shape, device: Device, triton: str | None = None, source: str | None = None
@@ -168,8 +173,9 @@ class Catalog:
         return [f for f in faults if f.problem.device == tuned.device or device.is_same_model(f.problem.device)]
 
     def _place_of(self, problem: Problem) -> _Place | None:
+        if (spec := self.specs.get(problem.kernel)) is None:
+            return None
         try:
-            spec = self.spec(problem.kernel)
             # Parsed again, so that a result stays valid when its kernel gains an axis with a default.
             return _place(spec, spec.shape(problem.shape))
         except BadInput:

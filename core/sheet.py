@@ -1,7 +1,7 @@
 """A snapshot whose winners are decoded only as lookups reach them. Decoding thousands would stall a launch."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tiletune.core import snapshot, wire
 from tiletune.core.records import Winner
@@ -26,13 +26,15 @@ class Sheet:
         self._by_kernel: dict[str, list[bytes]] = {}
         self._decoded: dict[bytes, Winner] = {}
 
-    def winners(self, kernel: str, values: Mapping[str, Scalar]) -> list[Winner]:
-        """At least those whose shapes have these values, or lack the axis."""
+    def winners(self, kernel: str, values: Mapping[str, Scalar], untyped: Collection[str] = ()) -> list[Winner]:
+        """At least those whose shapes have these values, or lack the axis. `untyped` names the axes of kind `any`."""
         lines = self._lines_of(kernel)
         for name, value in values.items():
+            key = wire.dumps(name) + b":"
+            if name in untyped and len(pairs := [key + each for each in _spellings(value)]) > 1:
+                lines = [line for line in lines if key not in line or any(map(line.__contains__, pairs))]
             # A whole number may stand in a shape as 2 or as 2.0.
-            if not isinstance(value, float):
-                key = wire.dumps(name) + b":"
+            elif not isinstance(value, float):
                 pair = key + wire.dumps(value)
                 lines = [line for line in lines if pair in line or key not in line]
         return [*(winner for winner in self.head.winners if winner.problem.kernel == kernel), *map(self._decode, lines)]
@@ -62,6 +64,13 @@ class Sheet:
 
     def _decode(self, line: bytes) -> Winner:
         return self._decoded.get(line) or self._decoded.setdefault(line, snapshot.decode_winner(line))
+
+
+def _spellings(value: Scalar) -> set[bytes]:
+    """Of all the values that equal this one."""
+    if not isinstance(value, int | float):
+        return {wire.dumps(value)}
+    return {wire.dumps(each) for each in (int(value), float(value), bool(value), -0.0) if each == value}
 
 
 def _split(content: bytes) -> tuple[list[bytes], bytes] | None:

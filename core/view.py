@@ -83,7 +83,8 @@ class View:
         triton: str | None = None,
         source: str | None = None,
     ) -> Answer:
-        return next(self.catalog.candidates(kernel, self.catalog.spec(kernel).shape(axes), device, triton, source))
+        spec = self.catalog.spec_called(kernel)
+        return next(self.catalog.candidates(spec.name, spec.shape(axes), device, triton, source))
 
     def answer_for(self, problem: Problem) -> Answer:
         return self.best(problem.kernel, problem.shape, problem.device, problem.build.triton, problem.build.source)

@@ -11,15 +11,18 @@ from sqlalchemy.orm import Session
 from tiletune.core import spreadsheet
 from tiletune.core.archive import Archive, Dossier, Draw, Entry
 from tiletune.core.device import device_key
-from tiletune.core.errors import NotFound, unknown_kernel
-from tiletune.core.records import Fault, Winner
+from tiletune.core.errors import NotFound
+from tiletune.core.names import full_name
+from tiletune.core.records import Fault, Status, Winner, checked_against
 from tiletune.core.snapshot import Snapshot
+from tiletune.core.values import Config
 from tiletune.store import changes, rows, specs
 from tiletune.store.models import DeviceRow, FinalsRow, ProblemRow, RunRow, TrialRow, WinnerRow
 
 _TRIAL_COLUMNS = (
     *("status", "time_us", "fastest_us", "slowest_us", "samples", "method", "cache", "bytes", "flops"),
     *("shared_memory", "reason", "disturbed", "in_finals", "late", "withdrawn", "host", "card", "created_at", "id"),
+    "checked_against",
 )
 
 
@@ -31,6 +34,7 @@ class Selection(NamedTuple):
 
 def archive(session: Session, selection: Selection, with_trials: bool) -> Archive:
     """Its dossiers are read as they are used, so they need the session."""
+    selection = _with_full_name(session, selection)
     conditions, everything = _conditions(session, selection), changes.since(session, None)
     records = [
         record
@@ -57,7 +61,7 @@ def archive(session: Session, selection: Selection, with_trials: bool) -> Archiv
 
 def trials_csv(session: Session, selection: Selection) -> Iterator[bytes]:
     """A column per axis and per parameter."""
-    conditions = _conditions(session, selection)
+    conditions = _conditions(session, _with_full_name(session, selection))
     problems, runs = _problems(session, conditions), {run.id: run for run in session.scalars(select(RunRow))}
     configs = session.scalars(select(TrialRow.config).join(ProblemRow).where(*conditions).distinct())
     axes = sorted({name for row in problems for name in json.loads(row.shape)})
@@ -68,11 +72,12 @@ def trials_csv(session: Session, selection: Selection) -> Iterator[bytes]:
         for trial in _trials(session, row):
             run, samples = runs[trial.run_id], trial.samples_us
             yield (
-                *(*where, *map(json.loads(trial.config).get, parameters), trial.status, trial.time_us),
+                *(*where, *_cells(json.loads(trial.config), parameters), trial.status, trial.time_us),
                 *(min(samples, default=None), max(samples, default=None), len(samples), trial.method, trial.cache),
                 *(trial.bytes, trial.flops, trial.shared_memory, trial.reason, trial.disturbed),
                 *(trial.finals_id is not None, trial.late, run.withdrawn, run.host, run.card, trial.created_at),
                 trial.uid,
+                checked_against(trial.check_hash) if trial.status in (Status.OK, Status.WRONG) else None,
             )
 
     named = *(f"shape.{name}" for name in axes), *(f"config.{name}" for name in parameters)
@@ -80,11 +85,20 @@ def trials_csv(session: Session, selection: Selection) -> Iterator[bytes]:
     return spreadsheet.pieces(header, itertools.chain.from_iterable(map(lines, problems)))
 
 
+def _cells(config: Config, parameters: Sequence[str]) -> list[object]:
+    """An empty cell means that the config lacks the parameter, so a null is spelled out."""
+    return ["null" if config.get(name, "") is None else config.get(name) for name in parameters]
+
+
+def _with_full_name(session: Session, selection: Selection) -> Selection:
+    if selection.kernel is None:
+        return selection
+    return selection._replace(kernel=full_name(selection.kernel, specs.known(session)))
+
+
 def _conditions(session: Session, selection: Selection) -> list[ColumnElement[bool]]:
     conditions = []
     if selection.kernel is not None:
-        if selection.kernel not in (known := specs.known(session)):
-            raise unknown_kernel(selection.kernel, known)
         conditions.append(ProblemRow.kernel == selection.kernel)
     if selection.device is not None:
         devices = session.scalars(select(DeviceRow)).all()

@@ -1,5 +1,6 @@
 """Submits, describes and ends jobs."""
 
+import dataclasses
 from collections.abc import Iterable
 from datetime import timedelta
 
@@ -8,8 +9,9 @@ from sqlalchemy.orm import Session
 
 from tiletune.core import limits
 from tiletune.core.device import device_key
-from tiletune.core.errors import NotFound, QueueFull, unknown_kernel
+from tiletune.core.errors import NotFound, QueueFull
 from tiletune.core.jobs import Job, JobRequest, JobState, Progress
+from tiletune.core.names import full_name
 from tiletune.core.records import Build
 from tiletune.core.values import canonical
 from tiletune.store import specs
@@ -31,8 +33,7 @@ def submit(session: Session, request: JobRequest, from_miss: bool = False) -> Jo
     """An identical request that is still open is returned instead of a second job, with the higher priority."""
     limits.check_request(request)
     known = specs.known(session)
-    if request.kernel not in known:
-        raise unknown_kernel(request.kernel, known)
+    request = dataclasses.replace(request, kernel=full_name(request.kernel, known))
     shapes = {canonical(shape): shape for shape in map(known[request.kernel].shape, request.shapes)}
     build = (request.build.triton, request.build.source) if request.build else ()
     # Schema 0001 hashed the shapes in the order given.

@@ -36,7 +36,7 @@ def report(session: Session, misses: Sequence[Miss]) -> None:
     for miss in misses:
         build = miss.build or Build("", "")
         target = Target(miss.kernel, device_key(miss.device), build.triton, build.source)
-        key = digest(*target, known[miss.kernel].bucket(miss.shape))
+        key = digest(*target, {axis.name: axis.identity(miss.shape[axis.name]) for axis in known[miss.kernel].axes})
         if (row := session.get(MissRow, key)) is None:
             row = MissRow(key=key, **target._asdict(), reports=0, past_jobs=0, not_before=now, expired=False)
             session.add(row)

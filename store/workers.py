@@ -114,6 +114,7 @@ class Fleet:
             for target in targets(worker):
                 self.targets.setdefault(target, {})[worker.builds[target.kernel][2]] = worker
         self._devices = {worker.device.key: worker.device.name for worker in able}
+        self._kernels = {target.kernel for target in self.targets}
 
     def unknown_shape(self, target: Target, spec: KernelSpec, shapes: Iterable[Shape]) -> str | None:
         """Why none of the target's workers can take one of these shapes, if none can."""
@@ -126,6 +127,12 @@ class Fleet:
         """Why no worker can take a job, if none can."""
         if target in self.targets:
             return None
+        # A dotted name is a decorated kernel's, and most of those have no workload for a worker to run.
+        if "." in target.kernel and target.kernel not in self._kernels:
+            return f"{self._lack(target, device)}; if the kernel has no workload, use `tiletune tune --run` instead"
+        return self._lack(target, device)
+
+    def _lack(self, target: Target, device: str) -> str:
         if not self._devices:
             return f"no worker is running; start `tiletune worker` on a machine with the device {device}"
         if target.device_key not in self._devices:

@@ -9,6 +9,7 @@ from tiletune.core import ceilings
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
 from tiletune.core.spec import KernelSpec
+from tiletune.core.values import spell
 from tiletune.tuner.shapes import awkward_twin, suite_shapes
 
 SWIGLU, BLOCKSPARSE = SPECS["swiglu"], SPECS["blocksparse"]
@@ -60,3 +61,22 @@ def test_every_suite_shape_has_a_real_space_and_an_awkward_twin_in_its_bucket(na
             twin = awkward_twin(tunable, shape)
             assert tunable.spec.bucket(twin) == tunable.spec.bucket(shape)
             assert twin != shape or min(value for value in shape.values() if type(value) is int) <= 2
+
+
+@pytest.mark.parametrize("value", [0, -3, 10**40 + 1, 1.0, -0.5, 1e-120, 1e300, True, False, "relu", "a b", "1e999"])
+def test_any_value_keeps_its_type_when_given_as_it_is_or_typed(value):
+    axis = Axis("K", "any")
+    assert [repr(axis.parse(raw)) for raw in (value, spell(value), f" {value} ")] == [repr(value)] * 3
+
+
+@pytest.mark.parametrize(
+    ("raw", "value"), [(None, "none"), ("None", "none"), ("null", "none"), (-math.inf, "-inf"), (".5", 0.5)]
+)
+def test_other_spellings_of_any_value(raw, value):
+    assert Axis("K", "any").parse(raw) == value
+
+
+@pytest.mark.parametrize("raw", ["", " ", "a\nb", "x" * 201, "9" * 5000, [1], {}])
+def test_what_is_no_scalar_is_refused_on_an_axis_of_any_kind(raw):
+    with pytest.raises(BadInput, match="axis 'K' must be a number, true, false or short text"):
+        Axis("K", "any").parse(raw)

@@ -4,7 +4,9 @@ import pytest
 
 from tests.records import SPECS
 from tiletune.cli.shape_files import read_shapes
+from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
+from tiletune.core.spec import KernelSpec
 
 SHAPES = [{"rows": 4, "width": 64, "dtype": "float32"}, {"rows": 16, "width": 128, "dtype": "bfloat16"}]
 CLEAN = "rows,width,dtype\n4,64,float32\n16,128,bfloat16\n"
@@ -73,3 +75,14 @@ def test_decimal_commas_percentages_and_supplied_axes(read):
 def test_a_doubtful_file_is_refused_with_its_line(read, content, message):
     with pytest.raises(BadInput, match=message):
         read(content)
+
+
+def test_keys_of_any_type_on_axes_that_differ_only_in_case(tmp_path):
+    spec, path = KernelSpec("mine", (Axis("N", "any"), Axis("n", "any"))), tmp_path / "shapes"
+    shapes = [{"N": 0, "n": -2.0}, {"N": False, "n": "none"}]
+    for content in ("N,n\n0,-2.0\nFALSE,None\n", '[{"N": 0, "n": -2.0}, {"N": false, "n": null}]'):
+        path.write_text(content)
+        assert repr(read_shapes(path, spec)) == repr(shapes)
+    path.write_text('{"N": {"a": 1}, "n": 1}')
+    with pytest.raises(BadInput, match="entry 1: axis 'N' must be"):
+        read_shapes(path, spec)
