@@ -9,6 +9,7 @@ import pytest
 
 from tests.conftest import require
 from tests.fleet_data import HOSTILE, add_hostile, fill
+from tests.library_data import LONG, add_library
 from tests.processes import service, started
 from tests.records import H200, enrolled, submit
 from tiletune.client.probe import probe
@@ -102,6 +103,7 @@ def full(tmp_path_factory):
     with contextlib.closing((store := Store(str(tmp_path_factory.mktemp("full") / "tiletune.db"))).database):
         job = add_hostile(store)
         fill(store)
+        add_library(store)
         store.merge(archive.shipped())
         with service("serve", "--db", store.database.url) as http:
             http.store, http.job = store, job
@@ -143,6 +145,13 @@ def test_a_phone_shows_each_pages_main_figure_without_scrolling_sideways(browser
             page.goto(url)
             box = page.locator(figure).first.bounding_box()
             assert box["x"] + box["width"] < 348, url
+
+
+def test_a_long_dotted_name_wraps_in_its_cell(browser, full):
+    with tab(browser, full) as page:
+        for url in ("/", "/kernels"):
+            page.goto(url)
+            assert page.locator("#kernels a", has_text=LONG.name).bounding_box()["width"] < 900, url
 
 
 def test_from_the_overview_to_a_point_its_heat_map_and_a_slowdown(browser, expect, full):

@@ -62,7 +62,7 @@ def compare(
         request,
         "compare.html",
         standings=standings,
-        kernel=kernel,
+        kernel=name,
         sides=sides,
         builds=_build_choices(standings.select(name), sides, name is not None),
         window=window,

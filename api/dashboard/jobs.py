@@ -14,9 +14,11 @@ from tiletune.api.dashboard.standings import Current, Standings
 from tiletune.api.paging import LARGEST_ID, Cursor
 from tiletune.api.state import Service
 from tiletune.core import ceilings, grids, limits
+from tiletune.core.axes import Axis
 from tiletune.core.device import INTERPRETER, device_key
-from tiletune.core.errors import BadInput
+from tiletune.core.errors import BadInput, NotFound
 from tiletune.core.jobs import INTERPRETER_BUDGET, Job, JobRequest, JobState
+from tiletune.core.names import short_name
 from tiletune.core.records import Build
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape, describe
@@ -91,15 +93,20 @@ def _queue_page(
     before: int | None,
     refusal: str | None = None,
 ) -> Response:
-    names = sorted(standings.specs, key=lambda name: (name in ceilings.SHAPES, name))
-    spec = standings.specs[form["kernel"] if form.get("kernel") in standings.specs else names[0]]
+    names = sorted(standings.specs, key=lambda name: (name in ceilings.SHAPES, "." in name, name))
+    try:
+        spec = standings.spec(form.get("kernel") or names[0])
+    except BadInput as error:
+        if not (refusal or isinstance(error, NotFound)):
+            raise
+        spec = standings.specs[names[0]]
     listed, staffed = store.queue.jobs(before, JOBS_PER_PAGE + 1, state), [w.device for w in store.queue.workers()]
     return render(
         request,
         "jobs.html",
         422 if refusal else 200,
         spec=spec,
-        tabs=dict.fromkeys([*names[:MOST_TABS], spec.name]),
+        tabs={name: short_name(name, names) for name in [*names[:MOST_TABS], spec.name]},
         more_kernels=len(names) > MOST_TABS,
         devices=list(dict.fromkeys([*staffed, *(device.name for device in standings.devices)]))[:ROWS],
         form=form,
@@ -130,9 +137,16 @@ def _shapes(spec: KernelSpec, form: Mapping[str, str]) -> list[Shape]:
     grid: dict[str, Sequence[str]] = {}
     for axis in spec.axes:
         if text := form.get(f"axis.{axis.name}", "").strip():
-            grid[axis.name] = _numbers(axis.name, text) if axis.kind in ("int", "float") else [text]
+            grid[axis.name] = _numbers(axis.name, text) if _holds_numbers(axis, text) else [text]
     limits.check_count("shapes", range(min(math.prod(map(len, grid.values())), 10**9)), limits.MOST_SHAPES, least=1)
     return list(grids.expand([grid]))
+
+
+def _holds_numbers(axis: Axis, text: str) -> bool:
+    """Text may hold spaces, so it is never split."""
+    if axis.kind == "any" and (words := text.replace(",", " ").split()):
+        return not any(isinstance(axis.parse(word), str) for word in words)
+    return axis.kind in ("int", "float")
 
 
 def _numbers(axis: str, text: str) -> list[str]:

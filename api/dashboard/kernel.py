@@ -65,6 +65,7 @@ def kernel(
     format: Format = "html",
 ) -> Response:
     spec, reports, only = standings.spec(name), service.store.reports, standings.device(device) if device else None
+    name = spec.name
     tuned = standings.select(name, only)
     if format == "csv":
         return _file(spec, tuned, standings, reports)
@@ -83,6 +84,7 @@ def kernel(
         gain=total(each.gain for each in tuned if each.device != INTERPRETER),
         plot=_plot(Slicing(spec, axis), slice, measure, tuned, standings, reports) if axis and tuned else None,
         measure=measure,
+        has_rates=any(each.bytes or each.flops for each in work),
         units=rates.UNITS,
         order=order,
         window=window,
@@ -110,8 +112,8 @@ def _ordered(tuned: Sequence[Standing], order: Order, count: int) -> list[Winner
         ]
         try:
             first = heapq.nsmallest(count - len(winners), items, key=_ORDERS[order])
-        except TypeError:  # An axis has both numbers and text among its choices.
-            first = heapq.nsmallest(count - len(winners), items, key=lambda item: repr(item[0]))
+        except TypeError:  # An axis has both numbers and text, which then comes last.
+            first = heapq.nsmallest(count - len(winners), items, key=lambda i: [(type(v) is str, v) for v in i[0]])
         winners += (winner for _, winner in first)
     return winners
 
@@ -167,10 +169,11 @@ def _file(spec: KernelSpec, tuned: Sequence[Standing], standings: Standings, rep
                 *spec.shape(w.problem.shape).values(),
             ),
             *(w.time_us, w.default_time_us, speedup(w), *(_rate(m, work, w) for m in rates.UNITS)),
-            *(describe(w.config), w.pinned, w.shipped, w.disturbed, w.tuned_at),
+            *(describe(w.config), w.pinned, w.shipped, w.disturbed, w.tuned_at, w.checked_against),
         )
         for w, work in zip(winners, reports.work_of([winner.problem for winner in winners]), strict=True)
     )
     figures = "time_us", "default_time_us", "speedup", "gb_s", "tflop_s"
-    axes, rest = (f"shape.{axis.name}" for axis in spec.axes), ("pinned", "recorded_elsewhere", "disturbed", "tuned_at")
+    axes = (f"shape.{axis.name}" for axis in spec.axes)
+    rest = "pinned", "recorded_elsewhere", "disturbed", "tuned_at", "checked_against"
     return table_file("winners", ("device", "triton", "source", *axes, *figures, "config", *rest), rows)

@@ -127,9 +127,10 @@ def _finalists(finals: Finals, config: Config) -> list[Finalist]:
 
 def _by_effect(fastest: Sequence[tuple[Config, float]]) -> list[str]:
     """The parameters that vary, first those whose worst value costs most."""
-    best: dict[str, dict[object, float]] = {}
+    best: dict[str, dict[object, float]] = {name: {} for config, _ in fastest for name in config}
     for config, time_us in fastest:
-        for name, value in config.items():
-            best.setdefault(name, {}).setdefault(value, time_us)
+        # Leaving a parameter out is a choice too.
+        for name, times in best.items():
+            times.setdefault(config.get(name, ...), time_us)
     effects = {name: math.log(max(times.values()) / fastest[0][1]) for name, times in best.items() if len(times) > 1}
     return sorted(effects, key=lambda name: -effects[name])

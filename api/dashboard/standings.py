@@ -10,8 +10,9 @@ from fastapi import Depends, Request
 
 from tiletune.api.state import Service
 from tiletune.core.device import INTERPRETER, Device, device_key
-from tiletune.core.errors import NotFound, unknown_kernel
+from tiletune.core.errors import NotFound
 from tiletune.core.lookup import build_rank
+from tiletune.core.names import full_name
 from tiletune.core.records import Build, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape
@@ -137,9 +138,8 @@ class Standings:
         return sorted(found, key=lambda each: (each.device == INTERPRETER, each.spec.name, self.label(each.device)))
 
     def spec(self, kernel: str) -> KernelSpec:
-        if kernel not in self.specs:
-            raise unknown_kernel(kernel, self.specs)
-        return self.specs[kernel]
+        """`kernel` may be a unique ending of the name."""
+        return self.specs[full_name(kernel, self.specs)]
 
     def device(self, label: str) -> Device:
         for device, own in self.labels.items():
