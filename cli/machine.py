@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from tiletune.cli.output import say
 from tiletune.client import disk_cache
-from tiletune.client.declaration import Tunable
 from tiletune.client.probe import interpreter_fault, interpreting, missing_library
-from tiletune.client.registry import load_and_hash_kernels
+from tiletune.client.registry import Declared, load_and_hash_kernels
 from tiletune.core import snapshot
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
@@ -50,7 +49,7 @@ def count_gpus(tuner: "Tuner") -> int:
     return 0
 
 
-def load_quietly(modules: Sequence[str]) -> dict[str, Tunable]:
+def load_quietly(modules: Sequence[str]) -> dict[str, Declared]:
     """Whatever a module prints on import must not end up in the JSON on stdout."""
     with contextlib.redirect_stdout(sys.stderr):
         return load_and_hash_kernels(modules)

@@ -1,31 +1,40 @@
 """`tiletune tune`."""
 
 import contextlib
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tiletune.cli import machine, options
-from tiletune.cli.output import microseconds, print_json, print_table, say
+from tiletune.cli.output import say
 from tiletune.cli.shape_files import read_shapes
+from tiletune.cli.tune_report import Failure, Report, Work
 from tiletune.client.declaration import Tunable
+from tiletune.client.registry import Declared, is_for_workers
 from tiletune.core import grids
-from tiletune.core.errors import BadInput, TiletuneError, Unavailable, unknown_kernel
-from tiletune.core.values import Shape, canonical, describe
+from tiletune.core.errors import BadInput, TiletuneError, Unavailable
+from tiletune.core.names import full_name
+from tiletune.core.values import canonical, describe
 from tiletune.tuner.processes import start_fork_server
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES
 from tiletune.tuner.shapes import valid_shape
 
 if TYPE_CHECKING:
-    from tiletune.tuner.sweep import Options, Outcome
+    from tiletune.tuner.sweep import Options
     from tiletune.tuner.tuner import Tuner
 
 
 def tune(
-    kernel: Annotated[str | None, typer.Argument(metavar="[KERNEL]", help="May be left out with --suite.")] = None,
+    kernel: Annotated[
+        str | None, typer.Argument(metavar="[KERNEL]", help="May be left out with --suite. With --run, the command.")
+    ] = None,
     axes: Annotated[list[str] | None, typer.Argument(metavar="[AXIS=V[,V...]]...")] = None,
+    run: Annotated[
+        bool, typer.Option("--run", help="Tune what a program launches: tiletune tune --run -- python app.py")
+    ] = False,
     shapes: Annotated[Path | None, typer.Option(help="A CSV or JSON file of shapes.")] = None,
     suite: Annotated[str | None, typer.Option(help="A named set of shapes; `tiletune kernels` lists them.")] = None,
     strategy: Annotated[str, typer.Option(help=f"One of {', '.join(STRATEGIES)}.")] = DEFAULT_STRATEGY,
@@ -43,26 +52,34 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Tune shapes here and now."""
+    if run and (kernel is None or shapes or suite):
+        raise BadInput("--run takes a command, and no --shapes or --suite: tiletune tune --run -- python app.py")
     machine.require_libraries()
     start_fork_server()  # It imports torch while this process does.
 
+    from tiletune.cli.program import record_program
     from tiletune.tuner.compile_pool import CompilePool
     from tiletune.tuner.sweep import Options
     from tiletune.tuner.tuner import Tuner
 
-    settings, given, modules = Options(strategy, budget, seconds, seed, fresh), options.assignments(axes), modules or []
+    settings, modules = Options(strategy, budget, seconds, seed, fresh), modules or []
+    given, report = options.assignments(None if run else axes), Report()
     store = machine.open_for_writing(db)
 
     with (
         contextlib.closing(CompilePool(modules, trial_seconds)) as pool,
         contextlib.closing(Tuner(store, pool, modules, gpu, trial_seconds)) as tuner,
+        tempfile.TemporaryDirectory(prefix="tiletune-", ignore_cleanup_errors=True) as folder,
     ):
-        gpus = machine.count_gpus(tuner)
-        work = _work(machine.load_quietly(modules), kernel, given, shapes, suite and machine.suite_here(suite, gpus))
-        for tunable, shape in work:
-            tuner.check_fits(tunable, shape)
+        gpus, kernels = machine.count_gpus(tuner), machine.load_quietly(modules)
+        if run:
+            work = record_program([kernel or "", *(axes or ())], Path(folder), kernels, report, as_json)
+        else:
+            work = _work(tuner, kernels, kernel, given, shapes, suite and machine.suite_here(suite, gpus))
+            for each, shape in work:
+                tuner.check_fits(each, shape)
         try:
-            results, failures = _tune_all(tuner, work, settings)
+            _tune_all(tuner, work, settings, report)
         except KeyboardInterrupt:
             say("Interrupted. The finished trials are stored; run the same command to go on.")
             raise
@@ -70,92 +87,51 @@ def tune(
             with contextlib.suppress(Unavailable):  # The shapes that it cost are reported below.
                 machine.share_winners(store, tuner.machine.device)
 
-    _report(tuner.machine.device.name, results, failures, as_json)
-    if failures:
-        raise typer.Exit(2 if any(isinstance(error, BadInput) for _, _, error in failures) else 1)
+    report.show(tuner.machine.device.name, as_json)
+    if report.exit_code:
+        raise typer.Exit(report.exit_code)
 
 
 def _work(
-    tunables: Mapping[str, Tunable], kernel: str | None, given: dict[str, str], file: Path | None, suite: str | None
-) -> list[tuple[Tunable, Shape]]:
+    tuner: "Tuner",
+    tunables: Mapping[str, Declared],
+    kernel: str | None,
+    given: dict[str, str],
+    file: Path | None,
+    suite: str | None,
+) -> list[Work]:
     """Axes on the command line complete, or replace, those of a file or suite."""
     if kernel is None and (suite is None or file is not None):
-        raise BadInput(f"name a kernel ({', '.join(tunables)}), or a suite with --suite")
-    if kernel is not None and kernel not in tunables:
-        raise unknown_kernel(kernel, tunables)
-    chosen = [tunables[kernel]] if kernel else list(tunables.values())
+        names = ", ".join(name for name, each in tunables.items() if is_for_workers(each))
+        raise BadInput(f"name a kernel ({names}), a suite with --suite, or a program with --run")
+    chosen = [tunables[full_name(kernel, tunables)]] if kernel else list(tunables.values())
     suites = sorted({name for tunable in chosen for name in tunable.suites})
     if suite is not None and suite not in suites:
         raise BadInput(f"unknown suite {suite!r}; known suites: {', '.join(suites) or 'none'}")
 
-    work: dict[tuple[str, str], tuple[Tunable, Shape]] = {}
+    work: dict[tuple[str, str], Work] = {}
     for tunable in chosen:
         bases = list(grids.expand(tunable.suites.get(suite, ()))) if suite else []
         bases += read_shapes(file, tunable.spec, given) if file else []
         for base in bases if suite or file else [{}]:
             for values in grids.expand([{name: text.split(",") for name, text in given.items()}]):
-                shape = valid_shape(tunable, {**base, **values})
+                asked = {**base, **values}
+                shape = (
+                    valid_shape(tunable, asked)
+                    if isinstance(tunable, Tunable)
+                    else tuner.workload_shape(tunable, asked)
+                )
                 work.setdefault((tunable.name, canonical(shape)), (tunable, shape))
     return list(work.values())
 
 
-def _tune_all(
-    tuner: "Tuner", work: list[tuple[Tunable, Shape]], settings: "Options"
-) -> tuple[list[tuple[Tunable, "Outcome"]], list[tuple[Tunable, Shape, TiletuneError]]]:
+def _tune_all(tuner: "Tuner", work: list[Work], settings: "Options", report: Report) -> None:
     from tiletune.cli.progress import ProgressBar
 
-    results, failures = [], []
     with ProgressBar(len(work)) as bar:
-        for tunable, shape in work:
-            bar.begin(f"{tunable.name} {describe(tunable.spec.brief(shape))}")
+        for kernel, shape in work:
+            bar.begin(f"{kernel.name} {describe(kernel.spec.brief(shape))}")
             try:
-                results.append((tunable, tuner.tune(tunable, shape, settings, bar)))
+                report.results.append((kernel.spec, tuner.tune(kernel, shape, settings, bar)))
             except TiletuneError as error:
-                failures.append((tunable, shape, error))
-    return results, failures
-
-
-def _report(
-    device: str,
-    results: list[tuple[Tunable, "Outcome"]],
-    failures: list[tuple[Tunable, Shape, TiletuneError]],
-    as_json: bool,
-) -> None:
-    entries = [_entry(outcome) for _, outcome in results]
-    if as_json:
-        failed = [{"kernel": tunable.name, "shape": shape, "error": str(error)} for tunable, shape, error in failures]
-        print_json({"device": device, "results": entries, "failures": failed})
-    elif results:
-        rows = [
-            (
-                f"{tunable.name} {describe(tunable.spec.brief(entry['shape']))}",
-                microseconds(entry["default_time_us"]),
-                microseconds(entry["time_us"]),
-                f"{entry['speedup']:.2f}x" if entry["speedup"] else "",
-                ", ".join(f"{count} {status}" for status, count in entry["trials"].items()),
-                describe(entry["config"]),
-            )
-            for (tunable, _), entry in zip(results, entries, strict=True)
-        ]
-        print_table(("shape", "default µs", "best µs", "speed-up", "trials", "best config"), rows, device)
-    for reason in sorted({entry["disturbed"] for entry in entries if entry["disturbed"]}):
-        say(f"warning: timings may be off, as {reason}; tune again with --fresh when the card is free")
-    for _, _, error in failures:
-        say(f"error: {error}")
-
-
-def _entry(outcome: "Outcome") -> dict[str, Any]:
-    winner = outcome.winner
-    return {
-        "kernel": winner.problem.kernel,
-        "shape": winner.problem.shape,
-        "config": winner.config,
-        "time_us": winner.time_us,
-        "default_config": outcome.default,
-        "default_time_us": winner.default_time_us,
-        "speedup": winner.default_time_us and winner.default_time_us / winner.time_us,
-        "trials": outcome.statuses,
-        "measured": outcome.measured,
-        "disturbed": winner.disturbed,
-        "seconds": outcome.seconds,
-    }
+                report.failures.append(Failure(kernel.name, shape, error))

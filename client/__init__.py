@@ -2,6 +2,8 @@
 
 from tiletune.client.client import Client
 from tiletune.client.declaration import Tolerance, Tunable
+from tiletune.client.decorated.decorator import autotune
+from tiletune.client.decorated.takeover import install
 from tiletune.client.explanation import Explanation
 from tiletune.client.registry import register
 from tiletune.client.runtime import explain, refresh, resolve
@@ -16,7 +18,9 @@ __all__ = [
     "Explanation",
     "Tolerance",
     "Tunable",
+    "autotune",
     "explain",
+    "install",
     "precompile",
     "refresh",
     "register",

@@ -1,17 +1,18 @@
 """What a process has settled on: for each shape, the best config that it can launch."""
 
 import contextlib
+import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tiletune.client import misses
-from tiletune.client.declaration import Tunable
 from tiletune.client.library import Library
 from tiletune.client.notices import warn
 from tiletune.client.probe import is_capturing
+from tiletune.client.registry import Declared, is_for_workers
 from tiletune.client.shelf import Shelf
-from tiletune.client.sources import UnreadablePin
+from tiletune.client.sources import SERVICE, UnreadablePin
 from tiletune.core import grids
 from tiletune.core.device import Device
 from tiletune.core.lookup import Answer, Match, answer_of
@@ -21,7 +22,7 @@ from tiletune.core.values import Config, Shape, canonical
 
 MOST_REMEMBERED = 16384
 
-Bucket = tuple[Tunable, Device, str]
+Bucket = tuple[Declared, Device, str]
 
 
 class Rejection(NamedTuple):
@@ -45,10 +46,12 @@ class Choices:
     def __init__(self, library: Library | None = None, earlier: "Choices | None" = None) -> None:
         self.hits: dict[tuple[Any, ...], Answer] = {}
         """By whatever the callers have at hand, so that a repeated call costs one lookup."""
+        self.plans: dict[Hashable, tuple[Any, dict[str, Any]]] = {}
+        """Likewise for decorated kernels: Triton's config, and its values."""
         self.current_gpu: Callable[[], int] | None = None
         self._libraries = {library.url: library} if library else {}
         self._shelves: dict[Bucket, Shelf] = {}
-        self._refusals: dict[tuple[Bucket, str], str] = earlier._refusals if earlier else {}
+        self._refusals: dict[Bucket, dict[str, str]] = earlier._refusals if earlier else {}
         self._has_warned = False
 
     @property
@@ -56,9 +59,17 @@ class Choices:
         url = os.environ.get("TILETUNE_URL") or None
         return self._libraries.get(url) or self._libraries.setdefault(url, Library(url))
 
-    def choose(self, tunable: Tunable, shape: Shape, device: Device, reports: bool = True) -> Choice:
+    def choose(
+        self,
+        tunable: Declared,
+        shape: Shape,
+        device: Device,
+        reports: bool = True,
+        survivors: Sequence[Config] | None = None,
+    ) -> Choice:
+        """`survivors` are the configs that a decorated kernel's pruning function leaves."""
         try:
-            choice = self._choose(tunable, shape, device)
+            choice = self._choose(tunable, shape, device, survivors)
             if reports and choice.answer.match is not Match.EXACT:
                 unusable = any(each.match is Match.EXACT for each in choice.rejected)
                 miss = Miss(tunable.name, device.name, dict(shape), tunable.build, unusable)
@@ -78,11 +89,36 @@ class Choices:
         with contextlib.suppress(TypeError):  # An axis may be given as an array, which cannot be hashed.
             self.hits[key] = answer
 
-    def refuse(self, tunable: Tunable, shape: Shape, device: Device, config: Config | None, reason: str) -> None:
-        self._refusals[_bucket(tunable, shape, device), canonical(config)] = reason
+    def plan(self, key: Hashable, plan: tuple[Any, dict[str, Any]]) -> None:
+        if len(self.plans) >= MOST_REMEMBERED:
+            self.plans.clear()
+        with contextlib.suppress(TypeError):
+            self.plans[key] = plan
+
+    def forget(self) -> None:
+        """The next launches choose again, among the same winners."""
+        self.hits.clear()
+        self.plans.clear()
+
+    def refuse(self, tunable: Declared, shape: Shape, device: Device, config: Config | None, reason: str) -> None:
+        self._refusals.setdefault(_bucket(tunable, shape, device), {})[canonical(config)] = reason
         self.hits.clear()
 
-    def _choose(self, tunable: Tunable, shape: Shape, device: Device) -> Choice:
+    def refused(self, tunable: Declared, shape: Shape, device: Device) -> list[Config]:
+        return [json.loads(each) for each in list(self._refusals.get(_bucket(tunable, shape, device), ()))]
+
+    def can_be_tuned(self, tunable: Declared, device: Device) -> bool:
+        """Whether a miss may reach a worker that has the kernel."""
+        if not (self.library.url and misses.are_reported() and is_for_workers(tunable)):
+            return False
+        try:
+            first = self.library.shelf(device, may_wait=not is_capturing()).sources[0]
+        except Exception:  # `choose` has warned of it.
+            return False
+        known = (spec.name for sheet in first.sheets for spec in sheet.head.kernels)
+        return first.name == SERVICE and (first.trouble is not None or tunable.name in known)
+
+    def _choose(self, tunable: Declared, shape: Shape, device: Device, survivors: Sequence[Config] | None) -> Choice:
         bucket, build = _bucket(tunable, shape, device), tunable.build
         rejected: list[Rejection] = []
         if (shelf := self._shelves.get(bucket)) is None:
@@ -91,24 +127,26 @@ class Choices:
             if not self.library.is_final(shelf):
                 shelf = self._shelves.setdefault(bucket, shelf)
         for match, winner, objection in shelf.ranking(tunable.spec, shape, device, build):
-            if not (reason := objection or self._objection(bucket, shape, winner.config)):
+            if not (reason := objection or self._objection(bucket, shape, winner.config, survivors)):
                 return Choice(answer_of(match, winner), winner, rejected, shelf)
             rejected.append(Rejection(match, winner, reason))
         return Choice(_default(tunable, shape), None, rejected, shelf)
 
-    def _objection(self, bucket: Bucket, shape: Shape, config: Config) -> str | None:
+    def _objection(
+        self, bucket: Bucket, shape: Shape, config: Config, survivors: Sequence[Config] | None
+    ) -> str | None:
         tunable = bucket[0]
-        if tunable.allows(config, shape):
-            refusal = self._refusals.get((bucket, canonical(config)))
+        if tunable.allows(config, shape) if survivors is None else config in survivors:
+            refusal = self._refusals.get(bucket, {}).get(canonical(config))
             return refusal and f"Triton refused it: {refusal}"
         if grids.contains(tunable.space, config):
-            return "it fails the kernel's constraint for this shape"
+            return "it fails the kernel's constraint for this shape" if survivors is None else "it is pruned"
         return "it is not in the kernel's space"
 
 
-def _bucket(tunable: Tunable, shape: Shape, device: Device) -> Bucket:
+def _bucket(tunable: Declared, shape: Shape, device: Device) -> Bucket:
     return tunable, device, canonical(tunable.spec.bucket(shape))
 
 
-def _default(tunable: Tunable, shape: Shape) -> Answer:
+def _default(tunable: Declared, shape: Shape) -> Answer:
     return Answer(tunable.name, Match.DEFAULT, tunable.default(shape))

@@ -13,15 +13,18 @@ import sys
 import textwrap
 from collections.abc import Iterator, Mapping, Set
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 _FOREIGN_PACKAGES = sys.stdlib_module_names | {"torch", "triton", "numpy"}
 _UNHASHED_FIELDS = frozenset({"ctx", "kind", "type_comment", "returns"})
 _MISSING = object()
 
 
-def code_hash(*roots: Any) -> str:
-    """Follows all code but that of Python, torch, Triton and numpy, and tiletune's only for its own kernels."""
+def code_hash(*roots: Any, undecorated: Any = None) -> str:
+    """Follows all code but that of Python, torch, Triton and numpy, and tiletune's only for its own kernels.
+
+    Of the function `undecorated` only the innermost decorator counts, as the others hold its search space.
+    """
     foreign = _FOREIGN_PACKAGES | ({"tiletune"} - {_package(root) for root in roots})
     digest = hashlib.sha256()
     waiting, seen = list(roots), {}
@@ -41,6 +44,8 @@ def code_hash(*roots: Any) -> str:
         elif _package(value) in foreign or (tree := _parse(value)) is None:
             digest.update(value.__qualname__.encode() if any(value is root for root in roots) else b"")
         else:
+            if value is undecorated:
+                del getattr(cast(ast.Module, tree).body[0], "decorator_list", [])[:-1]
             digest.update(_serialise(tree).encode())
             for name, used in _references(tree, {**_scope(value), **_imports(tree, value, foreign)}):
                 if (constant := _constant(used, name.isupper())) is not None:
@@ -58,7 +63,7 @@ def _parts(value: Any, foreign: Set[str]) -> list[Any]:
         return [value.func, *value.args, *value.keywords.values()]
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
-    if _package(type(value)) == "triton":
+    if any(_package(kind) == "triton" for kind in type(value).__mro__):
         return [getattr(value, "fn", None)]
     if _package(type(value)) in foreign:
         return [getattr(value, "__wrapped__", None)] if callable(value) else []

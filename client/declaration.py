@@ -61,6 +61,10 @@ class Tunable:
                     raise BadInput(f"parameter {name!r} of kernel {self.name!r} must have a list of values")
                 self._check_scalars(name, values)
 
+    @property
+    def module(self) -> str:
+        return self.launch.__module__
+
     @cached
     def spec(self) -> KernelSpec:
         return KernelSpec(self.name, tuple(self.axes), self.summary)

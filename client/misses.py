@@ -85,8 +85,12 @@ _reporters: dict[str, _Reporter] = {}
 
 def report(url: str | None, bucket: str, miss: Miss) -> None:
     """Returns at once. A process reports a bucket once, until `forget` is called."""
-    if url and os.environ.get("TILETUNE_REPORT_MISSES", "").lower() not in ("0", "false", "no", "off"):
+    if url and are_reported():
         _reporter(url).add((miss.kernel, miss.device, miss.build, bucket), miss)
+
+
+def are_reported() -> bool:
+    return os.environ.get("TILETUNE_REPORT_MISSES", "").lower() not in ("0", "false", "no", "off")
 
 
 def expect_failure(url: str) -> None:

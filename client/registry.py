@@ -6,24 +6,34 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tiletune.client.declaration import Tunable
+from tiletune.client.decorated.declaration import Decorated
 from tiletune.client.notices import warn
-from tiletune.core.errors import BadInput, unknown_kernel
+from tiletune.core.errors import BadInput
+from tiletune.core.names import full_name
 
 ENTRY_POINT_GROUP = "tiletune.kernels"
 
-tunables: dict[str, Tunable] = {}
+Declared = Tunable | Decorated
+
+tunables: dict[str, Declared] = {}
 
 
 def register(tunable: Tunable) -> Tunable:
     """Makes a kernel known by its name in this process."""
-    earlier = tunables.get(tunable.name)
-    if earlier is not None and earlier.launch.__module__ != tunable.launch.__module__:
-        raise BadInput(f"{earlier.launch.__module__} already declares a kernel named {tunable.name!r}; rename one")
-    tunables[tunable.name] = tunable
+    _claim_name(tunable)
     return tunable
 
 
-def load_kernels(modules: Iterable[str] = ()) -> dict[str, Tunable]:
+def register_decorated(kernel: Decorated) -> None:
+    _claim_name(kernel)
+
+
+def is_for_workers(kernel: Declared) -> bool:
+    """Whether it can be tuned for a shape, without a program that launches it."""
+    return isinstance(kernel, Tunable) or kernel.workload is not None
+
+
+def load_kernels(modules: Iterable[str] = ()) -> dict[str, Declared]:
     """Imports every installed kernel, then `modules`: dotted names or paths of Python files."""
     from importlib.metadata import entry_points
 
@@ -37,7 +47,7 @@ def load_kernels(modules: Iterable[str] = ()) -> dict[str, Tunable]:
     return dict(sorted(tunables.items()))
 
 
-def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Tunable]:
+def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Declared]:
     """Hashes are read from the source files, so they are taken before anyone can edit those."""
     loaded = load_kernels(modules)
     for tunable in loaded.values():
@@ -45,10 +55,15 @@ def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Tunable]:
     return loaded
 
 
-def find_kernel(name: str, modules: Iterable[str] = ()) -> Tunable:
-    if name not in tunables and name not in load_kernels(modules):
-        raise unknown_kernel(name, tunables)
-    return tunables[name]
+def find_kernel(name: str, modules: Iterable[str] = ()) -> Declared:
+    return tunables.get(name) or tunables[full_name(name, load_kernels(modules))]
+
+
+def _claim_name(kernel: Declared) -> None:
+    earlier = tunables.get(kernel.name)
+    if earlier is not None and earlier.module != kernel.module:
+        raise BadInput(f"{earlier.module} already declares a kernel named {kernel.name!r}; rename one")
+    tunables[kernel.name] = kernel
 
 
 def _import_users_module(module: str) -> None:

@@ -2,15 +2,17 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tiletune.client import misses
-from tiletune.client.choices import Choices
+from tiletune.client import misses, watching
+from tiletune.client.choices import Choice, Choices
 from tiletune.client.declaration import Tunable
 from tiletune.client.explanation import Explanation, explanation_of
 from tiletune.client.notices import log, warn
 from tiletune.client.probe import index_reader, probe
-from tiletune.client.registry import find_kernel, tunables
+from tiletune.client.refusals import is_refusal
+from tiletune.client.registry import Declared, find_kernel, tunables
 from tiletune.client.ticker import Ticker
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 SHORTEST_PERIOD_SECONDS = 0.1
 LONGEST_PERIOD_SECONDS = 86400 * 365
 
-_choices = Choices()
+settled = Choices()
 _ticker: Ticker | None = None
 _new, _set = object.__new__, object.__setattr__
 
@@ -33,20 +35,20 @@ def refresh(every: float | None = None) -> None:
 
     With `every`, a background thread also reloads them each time that many seconds have passed. 0 stops it.
     """
-    global _choices, _ticker
+    global settled, _ticker
     if every is not None:
         if every and not SHORTEST_PERIOD_SECONDS <= every <= LONGEST_PERIOD_SECONDS:
             raise BadInput(f"`every` must be 0, or seconds from {SHORTEST_PERIOD_SECONDS} to a year, not {every}")
         if _ticker is not None:
             _ticker.stop()
         _ticker = Ticker(every, _reload) if every else None
-    _choices = Choices()
+    settled = Choices()
     misses.forget()
 
 
 def resolve(kernel: str, **axes: object) -> Answer:
     """The config that this process launches for a shape on the current device, and where it comes from."""
-    choices = _choices
+    choices = settled
     try:
         answer = choices.hits[tunables[kernel], choices.current_gpu and choices.current_gpu(), *axes, *axes.values()]
     except (KeyError, TypeError):  # A value that cannot be hashed takes the slow way.
@@ -66,13 +68,13 @@ def explain(kernel: str, **axes: object) -> Explanation:
     """What `resolve` gives, from which source, and why better candidates were skipped. It reports no miss."""
     tunable = find_kernel(kernel)
     shape = tunable.spec.shape(axes)
-    return explanation_of(shape, _choices.choose(tunable, shape, probe(), reports=False))
+    return explanation_of(shape, settled.choose(tunable, shape, probe(), reports=False))
 
 
-def tuned_shapes(tunable: Tunable) -> list[Shape]:
+def tuned_shapes(tunable: Declared) -> list[Shape]:
     """Those with a winner on the current device's model, or on one that it can borrow from."""
     device = probe()
-    problems = (winner.problem for winner in _choices.library.shelf(device).winners(tunable.spec))
+    problems = (winner.problem for winner in settled.library.shelf(device).winners(tunable.spec))
     usable = (each for each in problems if device.is_same_model(each.device) or device.is_similar(each.device))
     return [tunable.spec.shape(problem.shape) for problem in usable]
 
@@ -85,44 +87,45 @@ def launch(tunable: Tunable, shape: Shape, device: "torch.device", config: Confi
                 f"{config} is not a config of {tunable.name} for {describe(shape)}; `tiletune kernels` lists the space"
             )
         return tunable.launch(config, *inputs)
-    choices, key = _choices, (tunable, device.index, *shape.values())
+    choices, key = settled, (tunable, device.index, *shape.values())
     answer = choices.hits.get(key) or _settle(choices, key, tunable, shape, probe(device.index))
     while True:
         try:
             return tunable.launch(answer.config, *inputs)
         except Exception as error:
-            if answer.match is Match.DEFAULT or not _is_refusal(error):
+            if answer.match is Match.DEFAULT or not is_refusal(error):
                 raise
             warn(f"tiletune skips {answer.config} for {tunable.name}: {error}")
             choices.refuse(tunable, shape, probe(device.index), answer.config, str(error))
         answer = _settle(choices, key, tunable, shape, probe(device.index))
 
 
-def _settle(choices: Choices, key: tuple[Any, ...], tunable: Tunable, shape: Shape, device: Device) -> Answer:
-    choice = choices.choose(tunable, shape, device)
+def choose(
+    choices: Choices, tunable: Declared, shape: Shape, device: Device, survivors: Sequence[Config] | None = None
+) -> Choice:
+    choice = choices.choose(tunable, shape, device, survivors=survivors)
     if log.isEnabledFor(logging.DEBUG):
         log.debug("%s", explanation_of(shape, choice))
     if ticker := _ticker:
         ticker.ensure_running()
-    choices.remember(key, choice.answer)
-    return choice.answer
+    return choice
+
+
+def _settle(choices: Choices, key: tuple[Any, ...], tunable: Declared, shape: Shape, device: Device) -> Answer:
+    if watching.observer is not None and isinstance(tunable, Tunable):
+        watching.observer.settled(tunable, shape)
+    answer = choose(choices, tunable, shape, device).answer
+    choices.remember(key, answer)
+    return answer
 
 
 def _reload() -> None:
-    global _choices
-    old = _choices
-    if (library := old.library.reloaded()) and _choices is old:
-        _choices = Choices(library, old)
-
-
-def _is_refusal(error: Exception) -> bool:
-    from triton.compiler.errors import CompilationError
-    from triton.runtime.errors import OutOfResources, PTXASError
-
-    # A compiler pass that fails has no exception type of its own.
-    return isinstance(error, CompilationError | OutOfResources | PTXASError) or "PassManager::run failed" in str(error)
+    global settled
+    old = settled
+    if (library := old.library.reloaded()) and settled is old:
+        settled = Choices(library, old)
 
 
 if hasattr(os, "register_at_fork"):
     # A child's first launch then takes the slow way, which starts a refreshing thread of its own.
-    os.register_at_fork(after_in_child=lambda: _choices.hits.clear())
+    os.register_at_fork(after_in_child=lambda: settled.forget())

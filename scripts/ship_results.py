@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--kernel", action="append", help="tune only this one; may be repeated")
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "core", help="a folder")
     arguments = parser.parse_args()
-    built_in = [each for each in load_kernels().values() if each.launch.__module__.startswith("tiletune.")]
+    built_in = [each for each in load_kernels().values() if each.module.startswith("tiletune.")]
     if unknown := set(arguments.kernel or ()) - {each.name for each in built_in}:
         parser.error(f"{', '.join(sorted(unknown))} is not one of {', '.join(each.name for each in built_in)}")
 

@@ -304,7 +304,7 @@ def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store
     def after_two_more_reloads():
         seen = len(askers)
         eventually(lambda: len(askers) > seen + 2, 30)
-        return runtime._choices
+        return runtime.settled
 
     assert after_two_more_reloads() is after_two_more_reloads()
     crown(store, config(1024), **SMALL)

@@ -11,15 +11,18 @@ import psutil
 import torch
 
 from tiletune.client.probe import gpu_count, probe
-from tiletune.client.registry import find_kernel, load_and_hash_kernels
+from tiletune.client.registry import load_and_hash_kernels
 from tiletune.core.device import Device
-from tiletune.core.errors import BadInput, CodeChanged, TiletuneError
-from tiletune.core.records import Build, Run, Status, Trial
-from tiletune.core.values import Config, Shape, canonical, describe
+from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.records import Run, Status, Trial
+from tiletune.core.values import Config, Shape, canonical
 from tiletune.tuner import card
 from tiletune.tuner.case import Case
 from tiletune.tuner.compiling import Launches, build_driver, hash_triton, watch_launches
+from tiletune.tuner.launches.case import RecordedCase
+from tiletune.tuner.launches.recipes import FromWorkload
 from tiletune.tuner.processes import explain
+from tiletune.tuner.recipes import Recipe
 from tiletune.tuner.timing import Uncapturable
 
 
@@ -28,6 +31,7 @@ class Machine(NamedTuple):
     run: Run
     memory: int
     gpus: int
+    triton: str
 
 
 class Bench:
@@ -50,31 +54,34 @@ class Bench:
         self._case: Case | None = None
 
     def describe(self) -> Machine:
+        import triton
+
         on_gpu = self._device.type == "cuda"
         memory = (
             torch.cuda.get_device_properties(self._device).total_memory if on_gpu else psutil.virtual_memory().total
         )
         toolkit = torch.version.cuda or torch.version.hip or "none"
         run = Run(self._card, card.driver_version() or "unknown", str(torch.__version__), toolkit, host=platform.node())
-        return Machine(probe(self._device.index), run, memory, gpu_count())
+        return Machine(probe(self._device.index), run, memory, gpu_count(), triton.__version__)
 
-    def load(self, kernel: str, code: tuple[Build, str], shape: Shape, seed: int, method: str) -> None:
-        tunable = find_kernel(kernel)
-        if (tunable.build, tunable.check_source) != code:
-            raise CodeChanged(
-                f"Triton, or the code or constants of {kernel}, changed since this command started; start it again"
-            )
-        self._case = None
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        with _setting_up(kernel, shape):
-            self._case = Case(tunable, shape, self._device, seed, method)
+    def load(self, recipe: Recipe, method: str) -> None:
+        self._case, self._recipe = None, recipe
+        with self._setting_up(recipe):
+            self._case = recipe.make(self._device, method)
         for chore in self._chores:
             chore.join()
 
     def compute_reference(self) -> None:
-        with _setting_up(self.case.tunable.name, self.case.shape):
+        with self._setting_up(self._recipe):
             self.case.set_up()
+
+    def launched_shape(self, recipe: FromWorkload) -> Shape:
+        with self._setting_up(recipe):
+            return recipe.launch(self._device).shape
+
+    def listed_configs(self) -> list[Config]:
+        assert isinstance(self.case, RecordedCase)
+        return self.case.configs
 
     @property
     def case(self) -> Case:
@@ -84,9 +91,12 @@ class Bench:
     def plan(self, config: Config) -> Launches:
         # A launcher may trip over the results of the kernels that did not run; measuring will tell.
         with watch_launches(dry=True) as seen, contextlib.suppress(Exception):
-            self.case.tunable.launch(config, *self.case.scratch)
+            self.case.launch(config, *self.case.scratch)
         torch.cuda.synchronize()
         return seen
+
+    def try_launch(self, config: Config) -> Trial:
+        return self._attempt(config, lambda: self.case.try_launch(config))
 
     def check(self, config: Config) -> Trial:
         return self._attempt(config, lambda: self.case.check(config))
@@ -136,17 +146,18 @@ class Bench:
         except TiletuneError as error:
             raise RuntimeError(str(error)) from error
 
-
-@contextlib.contextmanager
-def _setting_up(kernel: str, shape: Shape) -> Iterator[None]:
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise BadInput(
-            f"{kernel} {describe(shape)} is too big for the GPU's free memory, which must hold two copies of the "
-            "inputs and the reference; tune a smaller shape, or free the GPU"
-        ) from error
-    except Exception as error:
-        raise TiletuneError(
-            f"cannot make the inputs and reference of {kernel} {describe(shape)}: {explain(error)}"
-        ) from error
+    @contextlib.contextmanager
+    def _setting_up(self, recipe: Recipe) -> Iterator[None]:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise BadInput(
+                f"{recipe} is too big for the GPU's free memory, which must hold two copies of the "
+                "inputs and the reference; tune a smaller shape, or free the GPU"
+            ) from error
+        except TiletuneError:
+            raise
+        except Exception as error:
+            raise TiletuneError(f"cannot make the inputs and reference of {recipe}: {explain(error)}") from error

@@ -1,17 +1,17 @@
 """One shape in the measuring process: its inputs, its expected result and its stopwatch."""
 
 import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from tiletune.client.declaration import Tunable
 from tiletune.core.records import Status, Trial
-from tiletune.core.values import Config, Shape, canonical
-from tiletune.tuner.checking import find_difference, poisoned_allocations
+from tiletune.core.values import Config, canonical
+from tiletune.tuner.checking import poisoned_allocations
 from tiletune.tuner.compiling import watch_launches
-from tiletune.tuner.inputs import address, copy_inputs, first_changed, restore, same_bytes
-from tiletune.tuner.nests import map_tensors, tensors
+from tiletune.tuner.inputs import copy_inputs, first_changed, restore
 from tiletune.tuner.timing import Burst, Stopwatch
 
 SEARCH_SAMPLE_US = 200
@@ -22,46 +22,59 @@ CLEAR_LOSS = 1.25
 FINALS_SAMPLE_US = 600
 
 
-class Case:
-    """One shape's inputs and expected result."""
-
-    def __init__(self, tunable: Tunable, shape: Shape, device: torch.device, seed: int, method: str) -> None:
-        self.tunable, self.shape, self._method = tunable, shape, method
-        torch.manual_seed(seed)
-        with poisoned_allocations():
-            self._inputs = list(tunable.make_inputs(shape, device))
-        self.scratch = copy_inputs(self._inputs)
+class Case(ABC):
+    def __init__(self, launch: Callable[..., Any], inputs: list[Any], method: str, cache: str) -> None:
+        self.launch, self.inputs, self._method, self._cache = launch, inputs, method, cache
+        self.scratch = copy_inputs(inputs)
+        self.may_change: Sequence[int] = ()
         self.finalists: dict[str, Burst] = {}
         self._launches, self._best_us = 0, float("inf")
 
+    @abstractmethod
+    def prepare_checks(self) -> Sequence[int]:
+        """Returns the positions of the inputs that each launch needs a fresh copy of."""
+
+    @abstractmethod
+    def run_reference(self) -> None: ...
+
+    @abstractmethod
+    def difference(self, result: Any) -> str | None:
+        """Of a launch on `scratch` that returned `result`."""
+
+    @abstractmethod
+    def trespass(self, position: int) -> str:
+        """Why a config that changed this input is wrong."""
+
     def set_up(self) -> None:
-        self._run_reference()
-        if not tensors(self._expected) and not self._updated:
-            raise ValueError("the reference returns and updates no tensor, so there is nothing to check")
-        # An input that is None for this shape needs no fresh copies.
-        written = [position for position in self.tunable.mutates if tensors(self._inputs[position])]
-        self.stopwatch = Stopwatch(self._inputs, self._method, self.tunable.cache, written)
+        updated = self.prepare_checks()
+        self.scratch = []  # Frees their memory for the stopwatch's copies.
+        self.stopwatch = Stopwatch(self.inputs, self._method, self._cache, updated)
         self.scratch = self.stopwatch.copies[0]
 
+    def try_launch(self, config: Config) -> Trial:
+        restore(self.scratch, self.inputs, range(len(self.inputs)))
+        self.launch(config, *self.scratch)
+        if self._method != "interpreter":
+            torch.cuda.synchronize()
+        return Trial(config, Status.OK)
+
     def check(self, config: Config) -> Trial:
-        restore(self.scratch, self._inputs, range(len(self._inputs)))
+        restore(self.scratch, self.inputs, range(len(self.inputs)))
         with watch_launches(dry=False) as seen, poisoned_allocations():
-            result = self.tunable.launch(config, *self.scratch)
-        if self._difference(result):
+            result = self.launch(config, *self.scratch)
+        if self.difference(result):
             # An earlier config may have written over the expected result; this one must not be blamed for that.
-            self._run_reference()
-            if difference := self._difference(result):
+            self.run_reference()
+            if difference := self.difference(result):
                 return Trial(config, Status.WRONG, reason=difference)
         return self.damage(config) or Trial(config, Status.OK, shared_memory=seen.shared_memory)
 
     def damage(self, config: Config) -> Trial | None:
-        position = first_changed(self.scratch, self._inputs, self.tunable.mutates)
-        if position is None:
-            return None
-        return Trial(config, Status.WRONG, reason=f"it wrote to input {position}, which is not declared in `mutates`")
+        position = first_changed(self.scratch, self.inputs, self.may_change)
+        return None if position is None else Trial(config, Status.WRONG, reason=self.trespass(position))
 
     def search_samples(self, config: Config) -> list[float]:
-        watch, call = self.stopwatch, functools.partial(self.tunable.launch, config)
+        watch, call = self.stopwatch, functools.partial(self.launch, config)
         if self._method == "interpreter":
             return [watch.sample(watch.prepare(call, 1))]
         if not self._launches:
@@ -78,28 +91,6 @@ class Case:
 
     def enter(self, config: Config, each_us: float) -> list[float]:
         launches = self.stopwatch.launches_for(FINALS_SAMPLE_US, each_us)
-        call = functools.partial(self.tunable.launch, config)
+        call = functools.partial(self.launch, config)
         self.finalists[canonical(config)] = self.stopwatch.prepare(call, launches)
         return []
-
-    def _run_reference(self) -> None:
-        inputs = copy_inputs(self._inputs)
-        # Cloned, as the reference may return a tensor that the launcher can reach.
-        self._expected = map_tensors(torch.clone, self.tunable.reference(*inputs))
-        self._updated = {
-            (position, number): after
-            for position in self.tunable.mutates
-            for number, after in enumerate(tensors(inputs[position]))
-            if not same_bytes(after, tensors(self._inputs[position])[number])
-        }
-
-    def _difference(self, result: Any) -> str | None:
-        """An input that is written to must match the reference's update of it, unless it is returned."""
-        tolerance, returned = self.tunable.tolerance(self.shape), set(map(address, tensors(result)))
-        for position in self.tunable.mutates:
-            pairs = zip(tensors(self.scratch[position]), tensors(self._inputs[position]), strict=True)
-            for number, (now, before) in enumerate(pairs):
-                wanted = self._updated.get((position, number), now if address(now) in returned else before)
-                if difference := find_difference(now, wanted, tolerance, f"input {position}"):
-                    return difference
-        return find_difference(result, self._expected, tolerance)

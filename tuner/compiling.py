@@ -5,17 +5,22 @@ compiles that into Triton's disk cache, where the real launch finds it.
 """
 
 import contextlib
+import functools
 import json
 import os
 import pickle
 import pkgutil
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tiletune.client.registry import load_kernels
 from tiletune.core.records import Status
+from tiletune.tuner import portable
 from tiletune.tuner.processes import explain
+
+_DESCRIPTION = "_tiletune_description"
 
 
 class Target(NamedTuple):
@@ -25,7 +30,8 @@ class Target(NamedTuple):
 
 
 class Request(NamedTuple):
-    function: str
+    function: str | bytes
+    """Its path, or itself if it has none."""
     specialization: bytes
     """Pickled, and passed only between this tuner's processes: JSON would lose named tuples."""
     options: str
@@ -61,14 +67,13 @@ def watch_launches(dry: bool) -> Iterator[Launches]:
         return binary
 
     def skip_compiling(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
-        target, function = triton.runtime.driver.active.get_current_target(), fn.jit_function.fn
-        path = f"{function.__module__}:{function.__qualname__}"
+        target = triton.runtime.driver.active.get_current_target()
         options = json.dumps(json.loads(compile["specialization_data"])["options"])
         # What cannot be pickled is compiled by the measuring process.
-        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+        with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError, OSError):
             specialization = pickle.dumps((compile["signature"], compile["constants"], compile["configs"][0]))
             place = Target(target.backend, target.arch, target.warp_size)
-            seen.requests.append(Request(path, specialization, options, place))
+            seen.requests.append(Request(_describe(fn.jit_function), specialization, options, place))
         return True
 
     JITFunction.run = run
@@ -114,9 +119,9 @@ class Compiler:
 
     def compile(self, request: Request) -> Verdict:
         aim_at(request.target)
-        function = _find(request.function)
+        function = _find(request.function) if isinstance(request.function, str) else _unpack(request.function)
         if function is None:
-            return Verdict(Status.OK)  # Defined inside a function; the measuring process compiles it.
+            return Verdict(Status.OK)  # The measuring process compiles it.
         listed = json.loads(request.options)
         options = {name: tuple(value) if isinstance(value, list) else value for name, value in listed.items()}
         function.device_caches[request.target]  # Sets up the function's compiler.
@@ -142,6 +147,24 @@ def build_driver() -> None:
     import triton
 
     triton.runtime.driver.active  # noqa: B018
+
+
+def _describe(function: Any) -> str | bytes:
+    if not hasattr(function, _DESCRIPTION):
+        module = function.fn.__module__
+        path = f"{module}:{function.fn.__qualname__}"
+        is_found = module in sys.modules and _find(path) is function
+        setattr(function, _DESCRIPTION, path if is_found else portable.pack(function))
+    described: str | bytes = getattr(function, _DESCRIPTION)
+    return described
+
+
+@functools.lru_cache(64)
+def _unpack(content: bytes) -> Any:
+    try:
+        return portable.unpack(content)
+    except Exception:  # It may import a module that needs the GPU.
+        return None
 
 
 def _find(path: str) -> Any:

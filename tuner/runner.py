@@ -1,24 +1,23 @@
 """Drives one measuring process, and replaces it whenever a config may have harmed it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from tiletune.client.declaration import Tunable
 from tiletune.core.device import INTERPRETER, Device
 from tiletune.core.errors import TiletuneError
 from tiletune.core.records import Status, Trial
-from tiletune.core.values import Config, Shape, describe
+from tiletune.core.values import Config
 from tiletune.tuner.compile_pool import CompilePool
 from tiletune.tuner.compiling import Launches, Verdict
 from tiletune.tuner.processes import START_SECONDS, CallFailed, Disposable
+from tiletune.tuner.recipes import Recipe
 
 
-def check_hash(tunable: Tunable, shape: Shape) -> str:
-    """Changes when the inputs, the reference or the tolerance do."""
-    atol, rtol = tunable.tolerance(shape)
-    return f"{tunable.check_source}/{atol:g}/{rtol:g}/{list(tunable.mutates)}"
+def commonest(reasons: Iterable[str]) -> str:
+    return "; ".join(f"{count} x {reason:.300}" for reason, count in Counter(reasons).most_common(3))
 
 
 class Runner:
@@ -29,14 +28,12 @@ class Runner:
         bench: Disposable,
         pool: CompilePool,
         device: Device,
-        tunable: Tunable,
-        shape: Shape,
-        seed: int,
+        recipe: Recipe,
         seconds: float,
         poll: Callable[[], None],
     ) -> None:
         self._bench, self._pool, self._device, self._seconds, self._poll = bench, pool, device, seconds, poll
-        self._tunable, self._shape, self._seed = tunable, shape, seed
+        self._recipe = recipe
         self.method = "interpreter" if device == INTERPRETER else "graph"
         self._waiting: list[tuple[Config, int, list[Future[Verdict]]]] = []
         self._loaded_in: int | None = None
@@ -74,6 +71,28 @@ class Runner:
         config, refusal = self._next_compiled()
         return refusal or self._run("measure" if timed else "check", config)
 
+    def listed_configs(self) -> list[Config]:
+        """Of a recorded launch."""
+        self._load()
+        configs: list[Config] = self._set_up("listed_configs")
+        return configs
+
+    def first_launchable(self, configs: Sequence[Config]) -> Config:
+        """The first that compiles, fits and runs. The next ones compile meanwhile."""
+        failures, submitted = [], 0
+        try:
+            for position in range(len(configs)):
+                for config in configs[submitted : position + self._pool.size]:
+                    self.submit(config)
+                    submitted += 1
+                config, trial = self._next_compiled(among=1)
+                if (trial := trial or self._try_launch(config)).status is Status.OK:
+                    return config
+                failures.append(f"{trial.status}: {trial.reason}")
+        finally:
+            self.abandon()
+        raise TiletuneError(f"every config tried for {self._recipe} failed ({commonest(failures)})")
+
     def race(self, configs: Sequence[Config], each_us: float, rounds: int) -> list[Trial]:
         """Times compiled configs in turns. Returns a trial for each, or only the trial of one that failed."""
         self._loaded_in, method = None, self.method
@@ -100,11 +119,19 @@ class Runner:
             for trial, times in zip(entered, samples, strict=True)
         ]
 
-    def _next_compiled(self) -> tuple[Config, Trial | None]:
+    def _try_launch(self, config: Config) -> Trial:
+        self._load()
+        try:
+            trial: Trial = self._bench.call("try_launch", config, seconds=self._seconds)
+        except CallFailed as failure:
+            return Trial(config, failure.status, reason=failure.reason)
+        return trial
+
+    def _next_compiled(self, among: int | None = None) -> tuple[Config, Trial | None]:
         while True:
             self._poll()
             unfinished: list[Future[Verdict]] = []
-            for position, (config, shared_memory, compiles) in enumerate(self._waiting):
+            for position, (config, shared_memory, compiles) in enumerate(self._waiting[:among]):
                 unfinished += (running := [compiling for compiling in compiles if not compiling.done()])
                 if not running:
                     del self._waiting[position]
@@ -135,13 +162,12 @@ class Runner:
             return self._run(action, config, *arguments)
         if trial.status is Status.WRONG:
             self._loaded_in = None  # It may have written anywhere.
-        return dataclasses.replace(trial, method=self.method, cache=self._tunable.cache)
+        return dataclasses.replace(trial, method=self.method, cache=self._recipe.cache)
 
     def _load(self) -> None:
         self._bench.start()
         if self._loaded_in != self._bench.pid:
-            code = self._tunable.build, self._tunable.check_source
-            self._set_up("load", self._tunable.name, code, self._shape, self._seed, self.method)
+            self._set_up("load", self._recipe, self.method)
             self._loaded_in, self._has_reference = self._bench.pid, False
 
     def _load_reference(self) -> None:
@@ -154,4 +180,4 @@ class Runner:
         try:
             return self._bench.call(action, *arguments, seconds=max(START_SECONDS, self._seconds))
         except CallFailed as failure:
-            raise TiletuneError(f"cannot set up {self._tunable.name} {describe(self._shape)}: {failure}") from failure
+            raise TiletuneError(f"cannot set up {self._recipe}: {failure}") from failure

@@ -5,12 +5,13 @@ import traceback
 from collections.abc import Iterator, Mapping
 
 from tiletune.client.declaration import Tunable
+from tiletune.client.registry import Declared
 from tiletune.core import grids
 from tiletune.core.device import INTERPRETER, Device
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.values import Shape, describe
 
-_INTERPRETER_BYTES = 2**26
+INTERPRETER_BYTES = 2**26
 _INTERPRETER_FLOPS = 2**32
 
 
@@ -27,8 +28,10 @@ def calling_declaration(tunable: Tunable) -> Iterator[None]:
         raise BadInput(f"the declaration of kernel {tunable.name!r} failed with {cause}; correct it") from error
 
 
-def valid_shape(tunable: Tunable, values: Mapping[str, object]) -> Shape:
+def valid_shape(tunable: Declared, values: Mapping[str, object]) -> Shape:
     shape = tunable.spec.shape(values)
+    if not isinstance(tunable, Tunable):
+        return shape
     with calling_declaration(tunable):
         try:
             tunable.check_shape(shape)
@@ -37,7 +40,7 @@ def valid_shape(tunable: Tunable, values: Mapping[str, object]) -> Shape:
     return shape
 
 
-def suite_shapes(tunable: Tunable, suite: str) -> list[Shape]:
+def suite_shapes(tunable: Declared, suite: str) -> list[Shape]:
     return [valid_shape(tunable, values) for values in grids.expand(tunable.suites.get(suite, ()))]
 
 
@@ -46,7 +49,7 @@ def check_fits(tunable: Tunable, shape: Shape, device: Device, memory: int) -> N
     with calling_declaration(tunable):
         size, flops = float(tunable.bytes(shape)), float(tunable.flops(shape))
     subject = f"{tunable.name} {describe(shape)}"
-    if device == INTERPRETER and (size > _INTERPRETER_BYTES or flops > _INTERPRETER_FLOPS):
+    if device == INTERPRETER and (size > INTERPRETER_BYTES or flops > _INTERPRETER_FLOPS):
         raise BadInput(f"{subject} is too big for Triton's interpreter; tune it on a GPU, or tune a smaller shape")
     if 2 * size > memory:
         raise BadInput(
@@ -55,10 +58,10 @@ def check_fits(tunable: Tunable, shape: Shape, device: Device, memory: int) -> N
         )
 
 
-def awkward_twin(tunable: Tunable, shape: Shape) -> Shape:
+def awkward_twin(tunable: Declared, shape: Shape) -> Shape:
     """A shape of the same bucket whose varying sizes are odd where the kernel allows it, so that masks matter."""
     twin = dict(shape)
-    for axis in tunable.axes:
+    for axis in tunable.spec.axes:
         if axis.bucketed and axis.kind == "int" and shape[axis.name] % (2 * axis.multiple_of) == 0:
             try:
                 smaller = valid_shape(tunable, {**twin, axis.name: shape[axis.name] - axis.multiple_of})

@@ -1,22 +1,21 @@
 """Tunes one shape: a search, then finals."""
 
 import dataclasses
-import functools
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tiletune.client.declaration import Tunable
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.results import Results
-from tiletune.core.values import Config, Shape, describe
+from tiletune.core.values import Config, describe
 from tiletune.tuner.ledger import Ledger
-from tiletune.tuner.runner import Runner, check_hash
+from tiletune.tuner.recipes import Recipe
+from tiletune.tuner.runner import Runner, commonest
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES, strategy_named
 from tiletune.tuner.search.ordered import Backwards
-from tiletune.tuner.shapes import awkward_twin, calling_declaration
+from tiletune.tuner.subjects import Subject
 
 # Spaces have lone optima that only a wide search finds. Once a neighbour has found them, its hints pass them on.
 FIRST_BUDGET = 128
@@ -60,6 +59,19 @@ class Outcome:
     """Trials that this run added, finals included."""
     seconds: float
 
+    @property
+    def disagreement(self) -> str | None:
+        """Without a reference, the default config may as well be the wrong one."""
+        wrong, problem = self.statuses.get(Status.WRONG, 0), self.winner.problem
+        if not wrong or self.winner.checked_against != "default":
+            return None
+        return (
+            f"the configs of {problem.kernel} {describe(problem.shape)} disagree: {wrong} of "
+            f"{wrong + self.statuses.get(Status.OK, 0)} give another result than the default, "
+            f"{describe(self.default)}, and are never served. Either side may be wrong: give `reference`, or `atol` "
+            "and `rtol` if they only round differently"
+        )
+
 
 class Observer:
     """Follows a sweep. Any method may raise to stop it."""
@@ -74,21 +86,19 @@ class Observer:
 class Sweep:
     def __init__(
         self,
-        tunable: Tunable,
+        subject: Subject,
         problem: Problem,
         run: Run,
         results: Results,
-        new_runner: Callable[[Shape, int], Runner],
+        new_runner: Callable[[Recipe], Runner],
         options: Options,
         observer: Observer,
     ) -> None:
-        self._tunable, self._problem, self._run, self._results = tunable, problem, run, results
+        self._subject, self._problem, self._run, self._results = subject, problem, run, results
         self._new_runner, self._options, self._observer = new_runner, options, observer
-        shape, history, check_of = problem.shape, results.history(problem), functools.partial(check_hash, tunable)
-        with calling_declaration(tunable):
-            self._check = check_of(shape)
-            self._ledger = Ledger(tunable.configs(shape), shape, history, check_of, options.fresh)
-        self._runner = new_runner(problem.shape, options.seed)
+        self._check = subject.check_of(problem.shape)
+        self._ledger = Ledger(subject.configs, problem.shape, results.history(problem), subject.check_of, options.fresh)
+        self._runner = new_runner(subject.recipe)
         self._measured = 0
 
     def run(self, compilers: int) -> Outcome:
@@ -100,7 +110,7 @@ class Sweep:
         finals = (None if self._measured else self._ledger.standing_finals()) or self._hold_finals()
         winner = self._results.add_finals(self._problem, self._run, finals, self._ledger.outdated_checks)
         if winner is None:
-            subject = f"{self._tunable.name} {describe(self._problem.shape)}"
+            subject = self._subject.recipe
             raise TiletuneError(f"the finalists of {subject} were found faulty, or withdrawn, meanwhile; tune it again")
         statuses = Counter(trial.status.value for trial in self._ledger.latest.values())
         return Outcome(winner, finals.default, dict(statuses), self._measured, time.monotonic() - started)
@@ -169,23 +179,20 @@ class Sweep:
 
     def _vet(self, indices: list[int]) -> None:
         """Checks configs on other random inputs, and on an awkward shape of the bucket that they would serve."""
-        twin = awkward_twin(self._tunable, self._problem.shape)
-        runner = self._new_runner(twin, self._options.seed + 1)
-        with calling_declaration(self._tunable):
-            suited = [c for index in indices if self._tunable.allows(c := self._ledger.configs[index], twin)]
-        for config in suited:
-            runner.submit(config)
-        while runner.pending:
-            trial = runner.next_trial(timed=False)
-            if trial.status is not Status.OK:
-                self._record(dataclasses.replace(trial, reason=f"on {describe(twin)}: {trial.reason}"))
+        for recipe, applies_to in self._subject.retests():
+            runner = self._new_runner(recipe)
+            for index in indices:
+                if self._ledger.time_us(index) is not None and applies_to(config := self._ledger.configs[index]):
+                    runner.submit(config)
+            while runner.pending:
+                trial = runner.next_trial(timed=False)
+                if trial.status is not Status.OK:
+                    self._record(dataclasses.replace(trial, reason=f"on {describe(recipe.shape)}: {trial.reason}"))
         self._runner.unload()
 
     def _complete(self, trial: Trial) -> Trial:
-        shape = self._problem.shape
-        return dataclasses.replace(
-            trial, bytes=self._tunable.bytes(shape), flops=self._tunable.flops(shape), check=self._check
-        )
+        size, flops = self._subject.traffic()
+        return dataclasses.replace(trial, bytes=size, flops=flops, check=self._check)
 
     def _record(self, trial: Trial) -> Trial:
         trial = dataclasses.replace(self._complete(trial), overrules=self._ledger.overrules(trial))
@@ -195,12 +202,10 @@ class Sweep:
         return trial
 
     def _failures(self) -> str:
-        reasons = Counter(
+        listed = commonest(
             f"{trial.status}: {trial.reason}"
             if trial.reason
             else "ok here, but faulty on another shape of this bucket, which needs --fresh too"
             for trial in self._ledger.latest.values()
         )
-        listed = "; ".join(f"{count} x {reason:.300}" for reason, count in reasons.most_common(3))
-        subject = f"{self._tunable.name} {describe(self._problem.shape)}"
-        return f"every config tried for {subject} failed ({listed}); --fresh tries them again"
+        return f"every config tried for {self._subject.recipe} failed ({listed}); --fresh tries them again"

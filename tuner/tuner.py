@@ -1,21 +1,29 @@
 """A tuner for one GPU."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from tiletune.client.declaration import Tunable
+from tiletune.client.decorated.declaration import Decorated
+from tiletune.client.decorated.workloads import check_given
+from tiletune.client.registry import Declared
 from tiletune.core.device import INTERPRETER
-from tiletune.core.errors import TiletuneError
+from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.records import Problem
 from tiletune.core.results import Results
 from tiletune.core.values import Shape
 from tiletune.tuner.card import card_lock
 from tiletune.tuner.compile_pool import CompilePool
+from tiletune.tuner.launches.entries import Recorded
+from tiletune.tuner.launches.recipes import FromWorkload
+from tiletune.tuner.launches.subjects import recorded_subject, workload_subject
 from tiletune.tuner.processes import START_SECONDS, CallFailed, Disposable
+from tiletune.tuner.recipes import Recipe, code_of
 from tiletune.tuner.runner import Runner
 from tiletune.tuner.shapes import check_fits
+from tiletune.tuner.subjects import Subject, declared_subject
 from tiletune.tuner.sweep import Observer, Options, Outcome, Sweep
 
 if TYPE_CHECKING:
@@ -37,24 +45,49 @@ class Tuner:
     def machine(self) -> "Machine":
         return self._probing.result()
 
-    def check_fits(self, tunable: Tunable, shape: Shape) -> None:
-        check_fits(tunable, shape, self.machine.device, self.machine.memory)
+    def check_fits(self, kernel: Declared | Recorded, shape: Shape) -> None:
+        """Refuses what cannot be tuned here, before any work."""
+        device = self.machine.device
+        if isinstance(kernel, Tunable):
+            check_fits(kernel, shape, device, self.machine.memory)
+        elif isinstance(kernel, Decorated):
+            check_given(kernel, shape)
+        elif kernel.device != device:
+            raise BadInput(
+                f"{kernel.name} was launched on {kernel.device.name}, not {device.name}; choose it with --gpu"
+            )
+        elif kernel.build.triton != self.machine.triton:
+            raise BadInput(
+                f"{kernel.name} was launched with Triton {kernel.build.triton}, and this command has "
+                f"{self.machine.triton}; run the tiletune of the program's environment"
+            )
 
-    def tune(self, tunable: Tunable, shape: Shape, options: Options, observer: Observer | None = None) -> Outcome:
-        self.check_fits(tunable, shape)
+    def workload_shape(self, kernel: Decorated, axes: Mapping[str, object]) -> Shape:
+        """Runs the workload to learn the axes that it decides itself, such as strides and other tensors' dtypes."""
+        given = {name: kernel.spec.axis(name).parse(value) for name, value in axes.items()}
+        check_given(kernel, given)
+        recipe = FromWorkload(kernel.name, given, "cold", code_of(kernel), 0)
+        with self._card(Observer()):
+            try:
+                shape: Shape = self._bench.call("launched_shape", recipe, seconds=max(START_SECONDS, self._seconds))
+            except CallFailed as failure:
+                raise TiletuneError(f"cannot run the workload of {recipe}: {failure}") from failure
+        return shape
+
+    def tune(
+        self, kernel: Declared | Recorded, shape: Shape, options: Options, observer: Observer | None = None
+    ) -> Outcome:
+        self.check_fits(kernel, shape)
         device, run, watcher = self.machine.device, self.machine.run, observer or Observer()
-        self.results.register(device, [tunable.spec])
+        self.results.register(device, [kernel.spec])
 
-        def new_runner(for_shape: Shape, seed: int) -> Runner:
-            return Runner(self._bench, self._pool, device, tunable, for_shape, seed, self._seconds, watcher.poll)
+        def new_runner(recipe: Recipe) -> Runner:
+            return Runner(self._bench, self._pool, device, recipe, self._seconds, watcher.poll)
 
-        def while_waiting() -> None:
-            self.rest()  # Else the tuner that holds the card would see it as shared.
-            watcher.waiting_for_card()
-
-        problem = Problem(tunable.name, shape, device, tunable.build)
-        with contextlib.nullcontext() if device == INTERPRETER else card_lock(run.card, while_waiting):
-            return Sweep(tunable, problem, run, self.results, new_runner, options, watcher).run(self._pool.size)
+        problem = Problem(kernel.name, shape, device, kernel.build)
+        with self._card(watcher):
+            subject = _subject(kernel, shape, options.seed, new_runner)
+            return Sweep(subject, problem, run, self.results, new_runner, options, watcher).run(self._pool.size)
 
     def rest(self) -> None:
         """Gives the GPU's memory back until the next shape."""
@@ -64,6 +97,16 @@ class Tuner:
         """May be called from another thread; a sweep in flight raises `Stopped`."""
         self._bench.close()
 
+    @contextlib.contextmanager
+    def _card(self, watcher: Observer) -> Iterator[None]:
+        def while_waiting() -> None:
+            self.rest()  # Else the tuner that holds the card would see it as shared.
+            watcher.waiting_for_card()
+
+        machine = self.machine
+        with contextlib.nullcontext() if machine.device == INTERPRETER else card_lock(machine.run.card, while_waiting):
+            yield
+
     def _start(self) -> "Machine":
         try:
             machine: Machine = self._bench.call("describe", seconds=START_SECONDS)
@@ -72,3 +115,11 @@ class Tuner:
         if machine.gpus:
             self._pool.warm_up()
         return machine
+
+
+def _subject(kernel: Declared | Recorded, shape: Shape, seed: int, new_runner: Callable[[Recipe], Runner]) -> Subject:
+    if isinstance(kernel, Tunable):
+        return declared_subject(kernel, shape, seed)
+    if isinstance(kernel, Decorated):
+        return workload_subject(kernel, shape, seed, new_runner)
+    return recorded_subject(kernel, new_runner)

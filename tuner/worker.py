@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from tiletune.client.declaration import Tunable
+from tiletune.client.registry import Declared
 from tiletune.core.device import Device
 from tiletune.core.errors import Denied, NotFound, TiletuneError, Unavailable, Unfit
 from tiletune.core.jobs import Lease, Offer
@@ -34,9 +34,9 @@ class Worker:
         self._dispatcher, self._stop, self._is_enrolled = dispatcher, stop, False
         self._attempts = Attempts(dispatcher, stop, stall_seconds=2 * (START_SECONDS + trial_seconds))
         self.tuner = new_tuner(self._attempts)
-        self._tunables: Mapping[str, Tunable] = {}
+        self._tunables: Mapping[str, Declared] = {}
 
-    def enrol(self, tunables: Mapping[str, Tunable], waits: bool) -> None:
+    def enrol(self, tunables: Mapping[str, Declared], waits: bool) -> None:
         """If it `waits`, the service may start later than the worker. A wrong token is an error either way."""
         self._tunables, told = tunables, False
         while True:
@@ -116,13 +116,15 @@ class Worker:
         tunable = self._tunables[lease.kernel]
         try:
             shape = valid_shape(tunable, lease.shape)
-            winner = self.tuner.tune(tunable, shape, Options(budget=lease.budget), self._attempts).winner
+            outcome = self.tuner.tune(tunable, shape, Options(budget=lease.budget), self._attempts)
         except (Stopped, Unfit):
             raise
         except Exception as error:  # A declaration's own code may raise anything.
             reason = str(error) if isinstance(error, TiletuneError) else explain(error)
             log.warning("job %d: %s", lease.job, reason)
             return reason
-        subject = f"{lease.kernel} {describe(shape)}"
+        if outcome.disagreement:
+            log.warning("job %d: %s", lease.job, outcome.disagreement)
+        subject, winner = f"{lease.kernel} {describe(shape)}", outcome.winner
         log.info("job %d: %s: %.2f us with %s", lease.job, subject, winner.time_us, describe(winner.config))
         return None

@@ -1,0 +1,63 @@
+"""The first half of `tiletune tune --run`: runs the program, and turns its launches into work."""
+
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tiletune.cli.output import say
+from tiletune.cli.tune_report import Failure, Report, Work
+from tiletune.client.declaration import Tunable
+from tiletune.client.registry import Declared
+from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.values import canonical, describe
+from tiletune.tuner.launches import program
+from tiletune.tuner.shapes import valid_shape
+
+
+def record_program(
+    command: Sequence[str], folder: Path, kernels: Mapping[str, Declared], report: Report, as_json: bool
+) -> list[Work]:
+    say(f"Recording the launches of `{shlex.join(command)}`. If it is a server, end it with Ctrl-C.")
+    exit_code = program.run_recorded(command, folder, sys.stderr.fileno() if as_json else None)
+    found = program.gather(folder)
+
+    work: list[Work] = [(each, each.launches[0][0]) for each in found.recorded]
+    for name, shape in {
+        (each.kernel, canonical(each.shape)): (each.kernel, each.shape) for each in found.looked_up
+    }.values():
+        if isinstance(tunable := kernels.get(name), Tunable):
+            work.append((tunable, valid_shape(tunable, shape)))
+        else:
+            reason = f"cannot tune {name} {describe(shape)}: name the module that declares it with --kernels"
+            report.failures.append(Failure(name, shape, BadInput(reason)))
+    for each in found.missed:
+        subject = f"{each.kernel} {describe(each.shape)}".strip()
+        report.failures.append(Failure(each.kernel, each.shape, TiletuneError(f"cannot tune {subject}: {each.reason}")))
+
+    uninstalled = sorted({each.name for each in found.recorded if each.needs_install})
+    report.program = {"exit_code": exit_code, "needs_install": uninstalled, "left_to_triton": found.left_to_triton}
+    if exit_code:
+        report.warnings.append(f"the program failed with exit code {exit_code}; only its launches until then are tuned")
+    if uninstalled:
+        report.warnings.append(
+            f"the program will not use the winners of {', '.join(uninstalled)} until it calls "
+            "tiletune.client.install() before importing them"
+        )
+    if found.left_to_triton:
+        names = ", ".join(found.left_to_triton)
+        report.warnings.append(f"these kernels have an autotuner or wrapper of their own, and are left to it: {names}")
+    if not work and not report.failures:
+        raise _nothing_recorded(exit_code, found.left_to_triton)
+    return work
+
+
+def _nothing_recorded(exit_code: int | None, left_to_triton: Sequence[str]) -> TiletuneError:
+    if exit_code:
+        return TiletuneError(f"the program failed with exit code {exit_code} before it launched a kernel to tune")
+    if left_to_triton:
+        return BadInput(f"the program's kernels have an autotuner or wrapper of their own: {', '.join(left_to_triton)}")
+    return BadInput(
+        "the program launched no kernel with a choice of configs; it must run in a Python that has tiletune, "
+        "and keep PYTHONPATH (so no -E, -I or -S)"
+    )

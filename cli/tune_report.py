@@ -1,0 +1,85 @@
+"""What `tiletune tune` prints at its end."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tiletune.cli.output import microseconds, print_json, print_table, say
+from tiletune.client.registry import Declared
+from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.spec import KernelSpec
+from tiletune.core.values import Shape, describe
+from tiletune.tuner.launches.entries import Recorded
+
+if TYPE_CHECKING:
+    from tiletune.tuner.sweep import Outcome
+
+Work = tuple[Declared | Recorded, Shape]
+
+
+class Failure(NamedTuple):
+    kernel: str
+    shape: Shape
+    error: TiletuneError
+
+
+@dataclass
+class Report:
+    results: list[tuple[KernelSpec, "Outcome"]] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    program: dict[str, Any] | None = None
+    """Facts of the run of `--run`'s command."""
+
+    @property
+    def exit_code(self) -> int:
+        if any(isinstance(each.error, BadInput) for each in self.failures):
+            return 2
+        return int(bool(self.failures or (self.program and self.program["exit_code"])))
+
+    def show(self, device: str, as_json: bool) -> None:
+        entries = [_entry(outcome) for _, outcome in self.results]
+        if as_json:
+            failed = [each._asdict() | {"error": str(each.error)} for each in self.failures]
+            program = {"program": self.program} if self.program else {}
+            print_json({"device": device, "results": entries, "failures": failed, **program})
+        elif entries:
+            rows = [_row(spec, entry) for (spec, _), entry in zip(self.results, entries, strict=True)]
+            print_table(("shape", "default µs", "best µs", "speed-up", "trials", "best config"), rows, device)
+        if unreferenced := sorted({entry["kernel"] for entry in entries if entry["checked_against"] == "default"}):
+            say(f"Checked against the default config's result, as they have no reference: {', '.join(unreferenced)}.")
+        for reason in sorted({entry["disturbed"] for entry in entries if entry["disturbed"]}):
+            say(f"warning: timings may be off, as {reason}; tune again with --fresh when the card is free")
+        for warning in [*filter(None, (entry["disagreement"] for entry in entries)), *self.warnings]:
+            say(f"warning: {warning}")
+        for failure in self.failures:
+            say(f"error: {failure.error}")
+
+
+def _row(spec: KernelSpec, entry: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        f"{spec.name} {describe(spec.brief(entry['shape']))}",
+        microseconds(entry["default_time_us"]),
+        microseconds(entry["time_us"]),
+        f"{entry['speedup']:.2f}x" if entry["speedup"] else "",
+        ", ".join(f"{count} {status}" for status, count in entry["trials"].items()),
+        describe(entry["config"]),
+    )
+
+
+def _entry(outcome: "Outcome") -> dict[str, Any]:
+    winner = outcome.winner
+    return {
+        "kernel": winner.problem.kernel,
+        "shape": winner.problem.shape,
+        "config": winner.config,
+        "time_us": winner.time_us,
+        "default_config": outcome.default,
+        "default_time_us": winner.default_time_us,
+        "speedup": winner.default_time_us and winner.default_time_us / winner.time_us,
+        "checked_against": winner.checked_against,
+        "disagreement": outcome.disagreement,
+        "trials": outcome.statuses,
+        "measured": outcome.measured,
+        "disturbed": winner.disturbed,
+        "seconds": outcome.seconds,
+    }

@@ -1,0 +1,63 @@
+"""The key under which a process remembers a launch's config.
+
+It is computed on every launch, so it is a function with the kernel's own parameters, written for the kinds of argument
+that the kernel has been given. An argument of a new kind shows as its class, so it makes a key that is not known yet.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from tiletune.client.decorated.declaration import Arguments, Decorated
+from tiletune.client.decorated.dtypes import is_nested, nested_dtypes
+from tiletune.client.decorated.space import as_scalar
+from tiletune.client.probe import index_reader
+
+_CLASS, _DTYPE, _NESTED = "{0}.__class__", "_tt_getattr({0}, 'dtype', {0}.__class__)", "_tt_nested({0})"
+_VALUE, _SPELLED = "{0}", "_tt_scalar({0})"
+_GENERALITY = (_CLASS, _DTYPE, _NESTED, _VALUE, _SPELLED)
+
+
+class Keys:
+    def __init__(self, kernel: Decorated) -> None:
+        self._kernel = kernel
+        self._written: tuple[list[str], Callable[..., Hashable]] | None = None
+
+    def function_for(self, arguments: Arguments) -> Callable[..., Hashable]:
+        """One that suits these arguments, and those seen before."""
+        kernel, written = self._kernel, self._written
+        forms = [_form_of_type(arguments.get(name)) for name in kernel.variables]
+        forms += [_form_of_value(arguments.get(key)) for key in kernel.keys]
+        if written is not None:
+            forms = [max(pair, key=_GENERALITY.index) for pair in zip(forms, written[0], strict=True)]
+        if written is None or forms != written[0]:
+            self._written = written = forms, self._write(forms)
+        return written[1]
+
+    def _write(self, forms: list[str]) -> Callable[..., Hashable]:
+        kernel, current_gpu = self._kernel, index_reader()
+        scope: dict[str, Any] = {
+            "_tt_own": object(),
+            "_tt_gpu": current_gpu,
+            "_tt_getattr": getattr,
+            "_tt_nested": nested_dtypes,
+            "_tt_scalar": as_scalar,
+            "_tt_axes": list(kernel.extras.axes.values()),
+            "_tt_defaults": {name: kernel.defaults.get(name, ...) for name in kernel.parameters},
+        }
+        parts = ["_tt_own", *(["_tt_gpu()"] if current_gpu else [])]
+        parts += [form.format(name) for form, name in zip(forms, [*kernel.variables, *kernel.keys], strict=True)]
+        parts += [f"_tt_axes[{index}](_tt_all)" for index in range(len(kernel.extras.axes))]
+        parameters = "".join(f"{name}=_tt_defaults[{name!r}], " for name in kernel.parameters)
+        everything = ", ".join(f"{name!r}: {name}" for name in kernel.parameters) if kernel.extras.axes else None
+        gathering = f"_tt_all = {{{everything}}}; " if everything else ""
+        exec(f"def key({parameters}**_tt_options): {gathering}return ({', '.join(parts)},)", scope)
+        return scope["key"]  # type: ignore[no-any-return]
+
+
+def _form_of_type(value: Any) -> str:
+    return _NESTED if is_nested(value) else _DTYPE if hasattr(value, "data_ptr") else _CLASS
+
+
+def _form_of_value(value: Any) -> str:
+    """Other objects may be unhashable, new on each call, or too big to keep alive."""
+    return _VALUE if value is None or type(value) in (bool, int, float, str) else _SPELLED

@@ -1,0 +1,57 @@
+"""One call of a decorated kernel: its shape, and the configs that it may be launched with."""
+
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from tiletune.client.decorated.declaration import Arguments, Decorated
+from tiletune.core.caching import cached
+from tiletune.core.values import Config, Shape
+
+
+class Survivor(NamedTuple):
+    values: Config
+    config: Any
+    """Triton's object, as the pruning function returned it."""
+
+
+class Launch:
+    """`kwargs` has `grid` and `warmup` too, as Triton's pruning functions get them. `pruned` spares the pruning."""
+
+    def __init__(
+        self, kernel: Decorated, args: Sequence[Any], kwargs: dict[str, Any], pruned: Sequence[Any] | None = None
+    ) -> None:
+        self.kernel, self.args, self.kwargs = kernel, args, kwargs
+        self._positional = dict(zip(kernel.parameters, args, strict=False))
+        passed = {name: value for name, value in kwargs.items() if name in kernel.parameters}
+        self.arguments: Arguments = kernel.defaults | self._positional | passed
+        configs = kernel.autotuner.configs
+        if pruned is None:
+            # Triton does not prune a lone config.
+            pruned = self._prune(configs, perf_model=None) if len(configs) > 1 else configs
+        self.survivors = self._described(pruned)
+
+    @cached
+    def shape(self) -> Shape:
+        return self.kernel.shape_of(self.arguments)
+
+    @cached
+    def searched(self) -> list[Survivor]:
+        """The default first, then what `perf_model` and `top_k` leave."""
+        survivors = self.survivors
+        if len(survivors) > 1 and self.kernel.pruning["perf_model"]:
+            survivors = self._described(self._prune([each.config for each in survivors], early_config_prune=None))
+        wanted = self.kernel.default_config and self.kernel.values_of(self.kernel.default_config)
+        default = [each for each in self.survivors if each.values == wanted][:1]
+        return default + [each for each in survivors if each.values != wanted] or self.survivors[:1]
+
+    def _prune(self, configs: Sequence[Any], **left_out: None) -> Sequence[Any]:
+        from triton.runtime.autotuner import Autotuner
+
+        # Triton's own rules, on a stand-in: its method reads the arguments from the object, which threads share.
+        rules = self.kernel.pruning | left_out
+        stand_in = SimpleNamespace(configs=list(configs), nargs=dict(self._positional), **rules)
+        return list(Autotuner.prune_configs(stand_in, self.kwargs))
+
+    def _described(self, configs: Iterable[Any]) -> list[Survivor]:
+        return [Survivor(self.kernel.values_of(config), config) for config in configs]

@@ -1,0 +1,26 @@
+"""Lets the tuner see what the code that it runs launches."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tiletune.client.declaration import Tunable
+    from tiletune.client.decorated.declaration import Decorated
+    from tiletune.client.decorated.launch import Launch
+    from tiletune.core.values import Shape
+
+
+class Observer:
+    def launching(self, launch: "Launch") -> None:
+        """Before each launch of a decorated kernel."""
+
+    def settled(self, tunable: "Tunable", shape: "Shape") -> None:
+        """When a declared kernel is first looked up for a shape."""
+
+    def installed(self) -> None:
+        """When the program calls `install`."""
+
+    def taken_over(self, kernel: "Decorated") -> None:
+        """When a call of `triton.autotune` got ours."""
+
+
+observer: Observer | None = None

@@ -1,0 +1,145 @@
+"""Runs inside a program under `tune --run`. It imports neither torch nor triton before the program does."""
+
+import atexit
+import contextlib
+import importlib.util
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tiletune.client import watching
+from tiletune.client.declaration import Tunable
+from tiletune.client.decorated import takeover
+from tiletune.client.decorated.declaration import Decorated
+from tiletune.client.decorated.launch import Launch
+from tiletune.client.decorated.space import as_scalar
+from tiletune.client.probe import is_capturing, probe
+from tiletune.core.values import Shape, canonical
+from tiletune.tuner.launches import entries
+
+MOST_BUCKETS_PER_KERNEL = 256
+# Triton specialises on multiples of 16, and masks matter for sizes that a tile does not divide.
+_ALIGNMENT, _WIDE_TILE = 16, 256
+
+
+def start(folder: str) -> None:
+    watching.observer = recorder = Recorder(Path(folder))
+    sys.meta_path.insert(0, _TritonFinder())
+    atexit.register(recorder.finish)
+
+
+class Recorder(watching.Observer):
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lock = folder, threading.RLock()
+        self._sizes: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
+        """Of each bucket, the elements of each kind of launch that was recorded."""
+        self._buckets: Counter[str] = Counter()
+        self._noted: set[str] = set()
+        self._has_installed, self._unasked = False, set[Decorated]()
+
+    def installed(self) -> None:
+        self._has_installed = True
+
+    def taken_over(self, kernel: Decorated) -> None:
+        if not self._has_installed:
+            self._unasked.add(kernel)
+
+    def settled(self, tunable: Tunable, shape: Shape) -> None:
+        if (tunable, (bucket := canonical(tunable.spec.bucket(shape)))) not in self._sizes:
+            self._sizes[tunable, bucket] = {}
+            self._note(entries.LookedUp(tunable.name, dict(shape)))
+
+    def launching(self, launch: Launch) -> None:
+        if len(launch.survivors) < 2:
+            return
+        name, shape = launch.kernel.name, launch.shape
+        bucket = canonical(launch.kernel.spec.bucket(shape))
+        if is_capturing():
+            reason = "it was launched only while a graph was being captured; launch it once before"
+            return self._note(entries.Missed(name, shape, reason, bucket))
+        try:
+            with self._lock:
+                self._record(launch, bucket)
+        except Exception as error:  # The program's other launches can still be tuned.
+            self._note(entries.Missed(name, shape, f"it cannot be recorded: {type(error).__name__}: {error}", bucket))
+
+    def finish(self) -> None:
+        if "triton" in sys.modules and "torch" in sys.modules:
+            self._note(entries.LeftToTriton(tuple(takeover.left_to_triton())))
+
+    def _record(self, launch: Launch, bucket: str) -> None:
+        from tiletune.tuner.launches import files, recording
+        from tiletune.tuner.nests import tensors
+
+        kernel, device = launch.kernel, probe()
+        if (place := (kernel.spec, kernel.build, device, bucket)) not in self._sizes:
+            if self._buckets[kernel.name] >= MOST_BUCKETS_PER_KERNEL:
+                reason = f"only its first {MOST_BUCKETS_PER_KERNEL} shapes are recorded; list its sizes in `ranged`"
+                return self._note(entries.Missed(kernel.name, {}, reason))
+            self._buckets[kernel.name] += 1
+        sizes, elements = self._sizes[place], sum(each.numel() for each in tensors(launch.arguments))
+        kind = _kind(launch), elements.bit_length()
+        # The first launches are often a warm-up on toy sizes, so a much larger one is always taken.
+        if kind in sizes or (len(sizes) >= entries.MOST_LAUNCHES_PER_BUCKET and elements < 2 * max(sizes.values())):
+            return
+        sizes[kind] = elements
+        path = self._folder / f"{entries.file_name(place, kind)}.launch"
+        with contextlib.suppress(FileExistsError):  # Another rank has it.
+            path.with_suffix(".claim").touch(exist_ok=False)
+            files.save(recording.record(launch), path)
+            launches, facts = ((launch.shape, path),), (kernel.spec, kernel.build, kernel.check_source, device)
+            entries.write(self._folder, entries.Recorded(*facts, launches, elements, kernel in self._unasked))
+
+    def _note(self, entry: entries.Entry) -> None:
+        if repr(entry) not in self._noted:
+            self._noted.add(repr(entry))
+            with contextlib.suppress(OSError):  # A process may outlive the folder.
+                entries.write(self._folder, entry)
+
+
+def _kind(launch: Launch) -> Hashable:
+    """Launches of one bucket that differ in this may take other paths through the kernel."""
+    kernel = launch.kernel
+    sizes = (launch.shape[axis.name] for axis in kernel.spec.axes if axis.ranged)
+    constants = (value for name, value in launch.arguments.items() if name not in kernel.variables)
+    return (
+        *(min(size & -size, _WIDE_TILE) for size in sizes),
+        *map(as_scalar, constants),
+        *(_specialisation(launch.arguments.get(name)) for name in kernel.variables),
+    )
+
+
+def _specialisation(value: Any) -> Hashable:
+    if hasattr(value, "data_ptr"):
+        return value.data_ptr() % _ALIGNMENT == 0  # type: ignore[no-any-return]
+    return (value == 1, value % _ALIGNMENT == 0) if isinstance(value, int) else None
+
+
+class _TritonFinder:
+    """Takes `triton.autotune` over as soon as there is one."""
+
+    def __init__(self) -> None:
+        self._is_searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "triton" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.origin is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_take_over(module: ModuleType) -> None:
+                execute(module)
+                takeover.take_over()
+
+            spec.loader.exec_module = execute_and_take_over
+        return spec  # type: ignore[no-any-return]
