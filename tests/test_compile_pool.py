@@ -25,6 +25,40 @@ with watch_launches(dry=True) as seen:
     toy_kernels.takes_odd_arguments[(1,)](toy_kernels.Span(torch.ones(4), 4), "fp16")
 sys.stdout.buffer.write(pickle.dumps(seen.requests))
 """
+# Its kernel has no name that another process could import, and needs every kind of thing from its surroundings.
+SCRIPT = """
+import pickle, sys, torch, triton, triton.language as tl
+from triton.language import sum as total
+from triton.language.extra import libdevice
+from tiletune.tuner.compiling import Target, aim_at, watch_launches
+
+WIDTH, KIND = 32, tl.constexpr(tl.float16)
+
+@triton.constexpr_function
+def twice(size):
+    return 2 * size
+
+@triton.jit(noinline=True)
+def squashed(x):
+    return libdevice.tanh(x)
+
+def make(shift):
+    @triton.jit(do_not_specialize=["n"])
+    def nested(out, n, BLOCK: tl.constexpr = WIDTH):
+        tl.store(out, squashed(total(tl.load(out + tl.arange(0, twice(BLOCK))).to(KIND).to(tl.float32))) + n + shift)
+    return nested
+
+aim_at(Target("cuda", 90, 32))
+kernel, hits = make(tl.constexpr(3)), []
+if sys.argv[1] == "plan":
+    with watch_launches(dry=True) as seen:
+        kernel[(1,)](torch.ones(64), 16)
+    pickle.dump(seen.requests, sys.stdout.buffer)
+else:
+    triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+    kernel.warmup(torch.ones(64), 16, grid=(1,))
+    print(hits)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -64,3 +98,14 @@ def test_an_unusable_cache_folder_is_not_held_against_the_config(requests, monke
     start_fork_server()
     with contextlib.closing(CompilePool(["tests.toy_kernels"], seconds=60, size=1)) as pool:
         assert pool.submit(requests["none"]).result().status == "crash"
+
+
+def test_a_kernel_that_cannot_be_imported_is_compiled_for_its_program_all_the_same(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    (request,) = pickle.loads(subprocess.check_output([sys.executable, script, "plan"]))
+    start_fork_server()
+    with contextlib.closing(CompilePool([], seconds=120, size=1)) as pool:
+        assert pool.submit(request).result().status == "ok"
+    assert subprocess.check_output([sys.executable, script, "launch"], text=True) == "[True]\n"

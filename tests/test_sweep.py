@@ -53,7 +53,7 @@ def test_each_fault_costs_one_trial_and_the_right_config_wins(tuner, store):
         "abort": "crash",
         "overrun": "timeout",
         "greedy": "too_large" if HAS_GPU else "crash",
-        "refused": "compile_error" if HAS_GPU else "crash",
+        "refused": "compile_error",
         "compiler_abort": "crash",
     }
     assert f"holds nan at element {SHAPE['n'] - 1}" in trials["partial"].reason

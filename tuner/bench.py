@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from tiletune.client.probe import gpu_count, probe
+from tiletune.client.refusals import is_refusal
 from tiletune.client.registry import load_and_hash_kernels
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput, TiletuneError
@@ -133,7 +134,7 @@ class Bench:
     def _attempt(self, config: Config, action: Callable[[], Trial]) -> Trial:
         """Turns Triton's and torch's refusals into trials. Any other error ends this process, as a crash."""
         from triton.compiler.errors import CompilationError
-        from triton.runtime.errors import OutOfResources, PTXASError
+        from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
         try:
             return action()
@@ -145,6 +146,10 @@ class Bench:
             return Trial(config, Status.TOO_LARGE, reason=explain(error), disturbed=self.disturbance())
         except TiletuneError as error:
             raise RuntimeError(str(error)) from error
+        except InterpreterError as error:
+            if not is_refusal(error):
+                raise
+            return Trial(config, Status.COMPILE_ERROR, reason=explain(error))
 
     @contextlib.contextmanager
     def _setting_up(self, recipe: Recipe) -> Iterator[None]:

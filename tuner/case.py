@@ -35,7 +35,8 @@ class Case(ABC):
         """Returns the positions of the inputs that each launch needs a fresh copy of."""
 
     @abstractmethod
-    def run_reference(self) -> None: ...
+    def run_reference(self) -> None:
+        """Leaves `scratch` as it is."""
 
     @abstractmethod
     def difference(self, result: Any) -> str | None:

@@ -7,12 +7,14 @@ import ast
 import contextlib
 import inspect
 import io
+import linecache
+import marshal
 import pickle
 import pkgutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterable
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -25,6 +27,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         import triton.language as tl
         from triton.runtime.jit import JITCallable, JITFunction, KernelInterface
 
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, by which Triton finds the source.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, tl.dtype):  # Kernels may compare them by identity.
             for name in (name for name, each in vars(tl).items() if each is value):
                 return getattr, (tl, name)
@@ -37,7 +41,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         options = getattr(value, "kwargs", {})  # The interpreter's.
         if isinstance(value, JITFunction):
             options = {name: getattr(value, name) for name in _JIT_OPTIONS} | {"repr": value._repr}
-        return _rebuild, (type(value), function, options, _named_in_signature(function), getattr(value, "src", None))
+        scope, lines = _named_in_signature(function), inspect.findsource(function)[0]
+        return _rebuild, (type(value), function, options, scope, lines, getattr(value, "src", None))
 
 
 def pack(value: Any) -> bytes:
@@ -70,7 +75,11 @@ def _named_in_signature(function: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def _rebuild(kind: Any, function: Any, options: dict[str, Any], scope: dict[str, Any], source: str | None) -> Any:
+def _rebuild(
+    kind: Any, function: Any, options: dict[str, Any], scope: dict[str, Any], lines: list[str], source: str | None
+) -> Any:
+    file = function.__code__.co_filename  # It may be edited or gone by now.
+    linecache.cache[file] = sum(map(len, lines)), None, lines, file
     function.__globals__.update(scope)
     rebuilt = kind(function, **options)
     if source is not None and rebuilt.src != source:  # A library that writes its kernels from templates.

@@ -63,7 +63,7 @@ class Decorated:
         }
         self.workload: Callable[..., Any] | None = None
         self.heuristics, self.function = _unwrap(autotuner.fn)
-        self.computed = {name for values in self.heuristics for name in values}
+        self.computed = {name for name, _ in self.heuristics}
         self.module = _module_of(self.function.fn)
         self.name = default_name(self.function.fn) if extras.name is None else extras.name
         check_name("a kernel's name", self.name)
@@ -85,7 +85,7 @@ class Decorated:
     def build(self) -> Build:
         import triton
 
-        heuristics = [function for values in self.heuristics for function in values.values()]
+        heuristics = [function for _, function in self.heuristics]
         return Build(triton.__version__, code_hash(self.function.fn, *heuristics, undecorated=self.function.fn))
 
     @cached
@@ -102,6 +102,13 @@ class Decorated:
 
     def values_of(self, config: Any) -> Config:
         return space.values_of(config, self.computed)
+
+    def compute(self, given: Arguments) -> Arguments:
+        """The values of the heuristics under the decorator."""
+        values: Arguments = {}
+        for name, heuristic in self.heuristics:
+            values[name] = heuristic(given | values)
+        return values
 
     def allows(self, config: Config, shape: Shape) -> bool:
         """A pruning function needs a launch's arguments, so it has no say here."""
@@ -138,13 +145,13 @@ def _module_of(function: Callable[..., Any]) -> str:
     return Path(function.__code__.co_filename).stem if is_script else function.__module__
 
 
-def _unwrap(inner: Any) -> tuple[list[Mapping[str, Any]], Any]:
+def _unwrap(inner: Any) -> tuple[list[tuple[str, Callable[[Arguments], Any]]], Any]:
     """The heuristics under the decorator, outermost first, and the `triton.jit` function under them."""
     from triton.runtime.autotuner import Heuristics
 
     heuristics = []
     while type(inner) is Heuristics:
-        heuristics.append(inner.values)
+        heuristics += inner.values.items()
         inner = inner.fn
     if not inspect.isfunction(getattr(inner, "fn", None)):
         raise BadInput("only triton.heuristics may stand between autotune and triton.jit")

@@ -10,12 +10,12 @@ from triton.runtime.errors import AutotunerError
 from triton.runtime.jit import KernelInterface
 
 from tiletune.client import runtime, watching
-from tiletune.client.decorated import space
+from tiletune.client.decorated import old_dynamo, space
 from tiletune.client.decorated.declaration import Decorated, Extras
 from tiletune.client.decorated.keys import Keys
 from tiletune.client.decorated.launch import Launch
 from tiletune.client.decorated.serving import Candidates
-from tiletune.client.decorated.tracing import selector
+from tiletune.client.decorated.tracing import is_tracing, selector
 from tiletune.client.decorated.workloads import check_workload
 from tiletune.client.refusals import is_refusal
 from tiletune.client.registry import register_decorated
@@ -25,6 +25,8 @@ Workload = TypeVar("Workload", bound=Callable[..., Any])
 
 
 class Autotuned(Autotuner):  # type: ignore[misc]
+    _has_selector = False
+
     def __init__(self, function: Any, configs: Any, key: Any, extras: Extras, **options: Any) -> None:
         if not hasattr(function, "arg_names") or inspect.isfunction(function):
             raise BadInput("autotune must stand above triton.jit")
@@ -41,7 +43,26 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         if len(listed) > 1:
             # torch.compile never calls `run`. It keeps the configs that this function leaves.
             self.early_config_prune, self.perf_model = selector(self.declaration), None
+            self._has_selector = True
         register_decorated(self.declaration)
+
+    @property
+    def fn(self) -> Any:
+        """The selector applies heuristics itself: torch would give a graph's second launch the values of its first."""
+        return self.declaration.function if self._has_selector and is_tracing() else self._inner
+
+    @fn.setter
+    def fn(self, inner: Any) -> None:
+        self._inner = inner
+
+    @property
+    def perf_model(self) -> Any:
+        old_dynamo.mend_if_in_use()  # Dynamo reads this just before it prunes, and may be imported after us.
+        return self._perf_model
+
+    @perf_model.setter
+    def perf_model(self, model: Any) -> None:
+        self._perf_model = model
 
     def workload(self, function: Workload) -> Workload:
         """Declares a function that launches this kernel for a shape. It takes axes by name, and `device`."""
@@ -62,7 +83,7 @@ class Autotuned(Autotuner):  # type: ignore[misc]
             if config.pre_hook is not None:
                 config.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **options})
             try:
-                return self.fn.run(*args, **kwargs, **options)
+                return self._inner.run(*args, **kwargs, **options)
             except Exception as error:  # Arguments that are no keys can call for another binary.
                 if not is_refusal(error):
                     raise
@@ -83,7 +104,7 @@ class Autotuned(Autotuner):  # type: ignore[misc]
             if config.pre_hook is not None:
                 config.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **options})
             try:
-                binary = self.fn.run(*args, **kwargs, **options)
+                binary = self._inner.run(*args, **kwargs, **options)
             except Exception as error:
                 if not is_refusal(error):
                     raise

@@ -4,12 +4,13 @@ A dynamic size is looked up at the value that it has in the traced call. A guard
 torch's recompile limit, so the graph keeps its config for as long as the pruning function leaves the same ones.
 """
 
+import copy
 import hashlib
 import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,41 +24,55 @@ from tiletune.client.refusals import is_refusal
 from tiletune.client.registry import tunables
 from tiletune.core.values import canonical
 
-Pick = tuple[int, tuple[tuple[str, int], ...]]
-"""A position among the surviving configs, and the arguments that must stay multiples of its tile sizes."""
+Pick = tuple[int, Any, tuple[tuple[str, int], ...]]
+"""A position among the surviving configs, that config with the heuristics' values, and the arguments that must stay
+multiples of its tile sizes."""
 
 _TAG = "|tiletune:"
 
 _kernels: weakref.WeakValueDictionary[int, Decorated] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _handover = threading.local()
+_in_graphs = ModuleType("configs")
+"""Dynamo takes only a config that its guards can find again."""
+
+
+def is_tracing() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def selector(kernel: Decorated) -> Callable[..., list[Any]]:
     """A pruning function. Dynamo traces it, so it reaches the kernel only through a number."""
     number, prune = next(_numbers), kernel.pruning["early_config_prune"]
-    _kernels[number] = kernel
+    heuristics, _kernels[number] = tuple(kernel.heuristics), kernel
 
     def served_config(configs: Sequence[Any], named_args: dict[str, Any], **kwargs: Any) -> list[Any]:
         # Traced, so that the sizes which the user's function tests are guarded.
         survivors = list(configs if prune is None else prune(configs, named_args, **kwargs))
         arguments = {**named_args, **kwargs}
         if torch.compiler.is_dynamo_compiling():
-            position, multiples = _pick_in_dynamo(number, survivors, arguments)
+            position, config, multiples = _pick_in_dynamo(number, survivors, arguments)
         else:
-            position, multiples = _pick(_kernels[number], survivors, arguments)
+            position, config, multiples = _pick(_kernels[number], survivors, arguments)
             _tag_compile_caches()
+        # These tests pass for the traced call, and become guards.
         for name, tile in multiples:
-            if arguments[name] % tile != 0:  # Never true here; the test becomes a guard.
+            if arguments[name] % tile != 0:
                 raise AssertionError(name)
-        return [survivors[position]]
+        for name, compute in heuristics:
+            value, held = compute({**arguments, **survivors[position].all_kwargs()}), config.kwargs[name]
+            if not value if held is True else value if held is False else value != held:  # SymBool has no `!=`.
+                raise AssertionError(name)
+            arguments[name] = held
+        return [config]
 
     return served_config
 
 
 def _pick_in_dynamo(number: int, survivors: list[Any], arguments: dict[str, Any]) -> Pick:
     torch._dynamo.comptime.comptime(_pick_from_trace)
-    return _last_pick()
+    position, name, multiples = _last_pick()
+    return position, getattr(_in_graphs, name), multiples
 
 
 def _pick_from_trace(context: Any) -> None:
@@ -68,7 +83,9 @@ def _pick_from_trace(context: Any) -> None:
     )
     configs = [each.realize().guard_as_python_constant() for each in survivors.items]
     values = {key.vt.as_python_constant(): _traced_value(value) for key, value in arguments.items.items()}
-    _handover.pick = _pick(_kernels[_known(_traced_value(number))], configs, values)
+    position, config, multiples = _pick(_kernels[_known(_traced_value(number))], configs, values)
+    setattr(_in_graphs, name := f"config_{next(_numbers)}", config)
+    _handover.pick = position, name, multiples
 
 
 def _last_pick() -> Pick:
@@ -98,16 +115,23 @@ def _pick(kernel: Decorated, survivors: Sequence[Any], arguments: dict[str, Any]
         launch = Launch(kernel, (), known, survivors)
         chosen = launch.searched[0]  # If Triton refuses all, Inductor reports this one's error.
         for each in (candidates := Candidates(launch)):
-            if not (reason := len(survivors) > 1 and _refusal(kernel, known, each.config)):
+            if not (reason := len(survivors) > 1 and _refusal(kernel, known, _completed(kernel, known, each.config))):
                 chosen = each
                 break
             candidates.refuse(each, reason)
+        config = _completed(kernel, known, chosen.config)
     # A winner was checked on one value of a fixed key. Its kernel may rely on the tiles dividing that value.
     fixed = [key for key in kernel.keys if key not in kernel.extras.ranged and type(known.get(key)) is int]
     tiles = {value for value in chosen.config.kwargs.values() if type(value) is int and value > 1}
     multiples = [(key, tile) for key in fixed for tile in sorted(tiles) if known[key] % tile == 0]
     position = next(index for index, each in enumerate(survivors) if each is chosen.config)
-    return position, tuple(multiples if candidates.is_winner else ())
+    return position, config, tuple(multiples if candidates.is_winner else ())
+
+
+def _completed(kernel: Decorated, arguments: dict[str, Any], config: Any) -> Any:
+    completed = copy.copy(config)
+    completed.kwargs = config.kwargs | kernel.compute(arguments | config.all_kwargs())
+    return completed
 
 
 def _known(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A matrix-vector product whose programs may share a row and add up atomically. Those configs first clear the output."""
+"""A matrix-vector product whose programs may share a row and add atomically. Those configs first clear the output."""
 
 from typing import Any
 

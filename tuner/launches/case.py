@@ -34,7 +34,7 @@ class RecordedCase(Case):
         super().__init__(recording.launch, inputs, method, "cold")
 
     def prepare_checks(self) -> Sequence[int]:
-        self._expect(self._written_by_default())
+        self._expect(self._written_by_default(self.scratch))
         overwritten = [name for name, each in self._buffers(self.inputs).items() if self._poison(name, each)]
         declared = [*self._recording.zeroed, *self._recording.restored]
         writable = {*self._expected, *self._buffers_of(declared)}
@@ -49,7 +49,8 @@ class RecordedCase(Case):
 
     def run_reference(self) -> None:
         if (reference := self._recording.reference) is None:
-            self._expect(self._written_by_default(), also=list(self._expected))
+            # Not on `scratch`, which may hold the result that is being judged.
+            self._expect(self._written_by_default(copy_inputs(self.inputs)), also=list(self._expected))
             return
         arguments = self._named(copy_inputs(self.inputs))
         with torch.no_grad():
@@ -71,24 +72,24 @@ class RecordedCase(Case):
     def trespass(self, position: int) -> str:
         return f"it wrote to {self.names[position]}, which is no output; list it in `restore_value` if it is scratch"
 
-    def _written_by_default(self) -> Buffers:
-        before, after = self._buffers(self.inputs), self._run_default()
+    def _written_by_default(self, copy: Sequence[Any]) -> Buffers:
+        before, after = self._buffers(self.inputs), self._run_default(copy)
         return {name: each.clone() for name, each in after.items() if not torch.equal(bits(each), bits(before[name]))}
 
-    def _run_default(self, marked: str | None = None) -> Buffers:
+    def _run_default(self, copy: Sequence[Any], marked: str | None = None) -> Buffers:
         assert self._default is not None
-        restore(self.scratch, self.inputs, range(len(self.inputs)))
-        found = self._buffers(self.scratch)
+        restore(copy, self.inputs, range(len(self.inputs)))
+        found = self._buffers(copy)
         if marked is not None:
             bits(found[marked]).fill_(_marker_bits(found[marked]))
-        self.launch(self._default, *self.scratch)
+        self.launch(self._default, *copy)
         return found
 
     def _poison(self, name: str, start: torch.Tensor) -> bool:
         """Puts NaN where the launch writes without reading, as that memory may hold the right answer by chance."""
         if not start.is_floating_point():
             return False
-        result = self._run_default(marked=name)[name]
+        result = self._run_default(self.scratch, marked=name)[name]
         if not (written := bits(result) != _marker_bits(result)).any():
             return False
         expected = self._expected[name][0] if name in self._expected else start.clone()
@@ -98,7 +99,7 @@ class RecordedCase(Case):
         bits(start).masked_fill_(written, _NAN_BITS)
         self._expect({**{each: value for each, (value, _) in known.items()}, name: expected})
         if not self.difference(None):
-            self._run_default()  # A sum may hide the marker, but not a NaN.
+            self._run_default(self.scratch)  # A sum may hide the marker, but not a NaN.
             if not self.difference(None):
                 return True
         bits(start).copy_(bits(original))

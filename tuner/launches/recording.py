@@ -78,9 +78,7 @@ def _variant(launch: Launch, survivor: Survivor) -> Variant:
     options = {name: value for name, value in launch.kwargs.items() if name not in launch.arguments}
     options |= survivor.config.all_kwargs()
     try:
-        for heuristics in launch.kernel.heuristics:
-            for name, compute in heuristics.items():
-                options[name] = compute(launch.arguments | options)
+        options |= launch.kernel.compute(launch.arguments | options)
         grid = options.pop("grid")
         if callable(grid):
             grid = grid(

@@ -1,0 +1,184 @@
+"""The tuner on decorated kernels, through their workloads and through recorded launches."""
+
+import contextlib
+
+import pytest
+import torch
+
+from tests.conftest import HAS_GPU
+from tests.decorated import toys
+from tiletune.client import autotune, runtime, watching
+from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.tuner.compile_pool import CompilePool
+from tiletune.tuner.launches import program, recorder
+from tiletune.tuner.processes import start_fork_server
+from tiletune.tuner.sweep import Options
+from tiletune.tuner.tuner import Tuner
+
+N = 2**22 if HAS_GPU else 512
+SHAPE = {"n": N, "dtype": "float32", "dtypes": "extra_ptr:none"}
+MODULES = [toys.__name__, "tests.counted_clock"]
+
+
+@pytest.fixture(scope="module")
+def lasting_tuner():
+    start_fork_server()
+    with (
+        contextlib.closing(CompilePool(MODULES, 120, size=4)) as pool,
+        contextlib.closing(Tuner(None, pool, MODULES, 0, seconds=120)) as tuner,
+    ):
+        yield tuner
+
+
+@pytest.fixture
+def tuner(lasting_tuner, store):
+    lasting_tuner.results = store
+    return lasting_tuner
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """Gives what a program that calls `action` leaves for the tuner."""
+
+    def run(action):
+        (folder := tmp_path / "recorded").mkdir()
+        runtime.settled.forget()
+        with monkeypatch.context() as patch:
+            patch.setattr(watching, "observer", recorder.Recorder(folder))
+            action()
+        return program.gather(folder)
+
+    return run
+
+
+@pytest.fixture
+def tune_recorded(record, tuner):
+    def run(action):
+        (recorded,) = record(action).recorded
+        return tuner.tune(recorded, recorded.launches[0][0], Options())
+
+    return run
+
+
+def verdicts(store):
+    """The last trial of each fault."""
+    return {each.trial.config.get("FAULT"): each.trial for each in store.list_trials(0, 1000) if not each.in_finals}
+
+
+def test_each_fault_costs_one_trial_and_the_default_is_the_first_that_compiles(tuner, store):
+    outcome = tuner.tune(toys.FAULTY.declaration, SHAPE, Options())
+
+    trials = verdicts(store)
+    assert {fault: trial.status for fault, trial in trials.items()} == {
+        None: "ok",
+        "refused": "compile_error",
+        "wrong": "wrong",
+        "partial": "wrong",
+        "scribble": "wrong",
+        "illegal": "crash",
+        "ragged": "wrong",
+    }
+    assert f"out_ptr holds nan at element {N - 1}" in trials["partial"].reason
+    assert "wrote to x_ptr" in trials["scribble"].reason
+    assert trials["ragged"].reason.startswith(f"on n={N - 1} ")
+    assert (outcome.default["BLOCK"], outcome.winner.config["BLOCK"]) == (toys.SLOW, 256)
+    assert outcome.winner.checked_against == "default"
+    assert "disagree: 4 of 6" in outcome.disagreement
+
+
+def test_only_a_reference_can_tell_that_the_default_is_the_wrong_one(tuner):
+    misled, referenced = (tuner.tune(each.declaration, SHAPE, Options()) for each in (toys.MISLED, toys.REFERENCED))
+    assert misled.winner.config["FAULT"] == "wrong" and "2 of 3 give another result" in misled.disagreement
+    assert (referenced.winner.config["BLOCK"], referenced.winner.checked_against) == (256, "reference")
+    assert (referenced.statuses, referenced.disagreement) == ({"ok": 2, "wrong": 1}, None)
+
+
+def test_a_tolerance_lets_a_near_result_pass_and_a_rerun_measures_nothing(tuner):
+    first, again = (tuner.tune(toys.TOLERANT.declaration, SHAPE, Options()) for _ in range(2))
+    assert (first.statuses, first.disagreement, again.measured) == ({"ok": 3}, None, 0)
+
+
+def test_a_workload_decides_the_axes_that_are_left_out_and_may_refuse_odd_sizes(tuner):
+    shape = tuner.workload_shape(toys.WIDENING.declaration, {"n": str(N)})
+    assert shape == {"n": N, "dtype": "float16", "dtypes": "out_ptr:float32/extra_ptr:none"}
+    assert tuner.tune(toys.WIDENING.declaration, shape, Options()).statuses == {"ok": 2}
+
+
+def test_a_workload_that_launches_another_shape_fails(tuner, store):
+    with pytest.raises(BadInput, match=f"asked for n={N} .* only for n=64 "):
+        tuner.tune(toys.STUBBORN.declaration, SHAPE, Options())
+    with pytest.raises(BadInput, match="missing axis 'dtype'"):
+        tuner.workload_shape(toys.STUBBORN.declaration, {"n": 64})
+    with pytest.raises(BadInput, match=r"no workload.*tune --run"):
+        tuner.tune(autotune({"BLOCK": [1, 2]}, ["n"])(toys.double).declaration, SHAPE, Options())
+    assert not store.list_trials(0, 1)
+
+
+def test_an_output_that_holds_the_answer_already_hides_no_unwritten_element(tune_recorded, store, device):
+    x = torch.randn(N, device=device)
+    tune_recorded(lambda: toys.launch(toys.variant("stale", "partial"), x, 2 * x))
+    assert "holds nan" in verdicts(store)["partial"].reason
+
+
+def test_small_results_are_checked_as_closely_as_large_ones(tune_recorded, device):
+    x = torch.randn(N, device=device) * 1e-9
+    assert tune_recorded(lambda: toys.launch(toys.variant("small", "wrong"), x)).statuses == {"ok": 2, "wrong": 1}
+
+
+def test_a_sum_into_large_values_is_not_mistaken_for_an_output(tune_recorded, store, device):
+    """Whatever it starts from is lost in the result's rounding, but it is read."""
+    kernel = autotune({"BLOCK": [64, 256], "FAULT": ["atomic"]}, ["n"], reset_to_zero=["out_ptr"])(toys.double)
+    x, out = torch.full((N,), 1e9, device=device), torch.full((N,), torch.nan, device=device)
+    kernel.configs.append(type(kernel.configs[0])({"BLOCK": 1024, "FAULT": "partial"}))
+    assert tune_recorded(lambda: toys.launch(kernel, x, out)).statuses == {"ok": 2, "wrong": 1}
+    assert "holds 0 at" in verdicts(store)["partial"].reason
+
+
+def test_an_update_in_place_is_tuned_on_copies_that_alias_and_stride_alike(tune_recorded, device):
+    memory = torch.randn(N + 3, device=device)
+    expected = torch.cat([memory[:3], 2 * memory[3:]])
+    outcome = tune_recorded(lambda: toys.launch(toys.variant("in_place", "partial"), memory[3:], memory[3:]))
+    assert outcome.statuses == {"ok": 2, "wrong": 1}
+    assert torch.equal(memory, expected)
+
+
+@pytest.mark.parametrize("declared", [[], ["extra_ptr"]])
+def test_scratch_may_differ_if_it_is_declared(tune_recorded, device, declared):
+    kernel, extra = toys.variant("scratch", "scratch", restore_value=declared), torch.zeros(1, device=device)
+    outcome = tune_recorded(lambda: toys.launch(kernel, torch.randn(N, device=device), extra_ptr=extra))
+    assert outcome.statuses["ok"] == 2 + len(declared)
+
+
+def test_descriptors_are_replayed_with_their_hooks(tune_recorded, device):
+    kernel = autotune({"BLOCK": [32, 256], "pre_hook": [toys.fit_tiles]}, [])(toys.double_tiles)
+    outcome = tune_recorded(lambda: toys.launch_tiles(kernel, torch.randn(N, device=device)))
+    assert (outcome.statuses, outcome.winner.config["BLOCK"]) == ({"ok": 2}, 256)
+
+
+def test_a_bucket_is_tuned_on_its_largest_launch_and_checked_on_the_others(tune_recorded, store, device):
+    kernel = toys.variant("sizes", "ragged")
+    outcome = tune_recorded(lambda: [toys.launch(kernel, torch.randn(n, device=device)) for n in (N - 3, N, N)])
+    assert (outcome.winner.problem.shape["n"], outcome.winner.config["BLOCK"]) == (N, 256)
+    assert verdicts(store)["ragged"].reason.startswith(f"on n={N - 3} ")
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [(lambda args: {"y": args["x_ptr"]}, "name of a tensor argument"), (lambda args: args["typo"], "KeyError: 'typo'")],
+)
+def test_a_mistake_in_a_reference_is_named(tune_recorded, device, reference, message):
+    with pytest.raises(TiletuneError, match=message):
+        tune_recorded(lambda: toys.launch(toys.variant("mistaken", reference=reference), torch.ones(8, device=device)))
+
+
+def test_a_launch_that_cannot_be_recorded_does_not_stop_the_program(record, device, monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_BUCKETS_PER_KERNEL", 2)
+    lock = recorder.threading.Lock()
+    unpicklable, many = toys.variant("locked", reference=lambda args: lock), toys.variant("many", ranged=[])
+    launches = [(unpicklable, 8), *((many, n) for n in (1, 2, 3, 4))]
+    found = record(lambda: [toys.launch(kernel, torch.ones(n, device=device)) for kernel, n in launches])
+    assert [each.launches[0][0]["n"] for each in found.recorded] == [1, 2]
+    assert [(each.kernel, each.reason[:18]) for each in found.missed] == [
+        ("toys.locked", "it cannot be recor"),
+        ("toys.many", "only its first 2 s"),
+    ]
