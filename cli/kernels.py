@@ -29,7 +29,8 @@ def kernels(modules: options.Modules = None, as_json: options.Json = False) -> N
         print_json({"items": [{**dataclasses.asdict(spec), **details.get(spec.name, {})} for spec in specs]})
         return
     for spec in specs:
-        print_table(("axis", "kind", "values", "default"), map(_axis_row, spec.axes), f"{spec.name}: {spec.summary}")
+        title = f"{spec.name}: {spec.summary}" if spec.summary else spec.name
+        print_table(("axis", "kind", "values", "default"), map(_axis_row, spec.axes), title)
         if spec.name in details:
             for grid in details[spec.name]["space"]:
                 print("space:", " ".join(f"{name}={','.join(map(spell, values))}" for name, values in grid.items()))

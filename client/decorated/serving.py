@@ -35,10 +35,11 @@ class Candidates:
         is_being_tuned = watching.observer is not None
         if kernel.name not in _warned and not is_being_tuned and not self._choices.can_be_tuned(kernel, device):
             _warned.add(kernel.name)
-            warn(
+            message = (
                 f"tiletune has no winner for {kernel.name} {describe(kernel.spec.brief(launch.shape))}, so it launches "
                 f"a default config, which may be slow; tune it with `tiletune tune --run -- {_this_program()}`"
             )
+            warn(message)
         refused = self._choices.refused(kernel, launch.shape, device)
         # One that was refused before comes last, as other arguments may have been the cause.
         for each in sorted([*launch.searched, *launch.survivors], key=lambda each: each.values in refused):
