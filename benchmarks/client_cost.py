@@ -15,7 +15,6 @@ import subprocess
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +79,7 @@ def added_microseconds() -> dict[str, float]:
     import torch
     import triton
 
+    from benchmarks.own_kernels.hits import launch_timers
     from tiletune.client import disk_cache, register, resolve, runtime
     from tiletune.client.probe import gpu_count, probe
     from tiletune.kernels.common import DTYPE_NAMES
@@ -100,7 +100,7 @@ def added_microseconds() -> dict[str, float]:
     disk_cache.write(probe(), "benchmark", snapshot.encode(snapshot.Snapshot([ours.spec], [winner])))
     assert resolve("timed", **axes).match == "exact"
     configs = [triton.Config({"BLOCK": block, "STEPS": 1, "STAGES": 1, "EVICTION": ""}) for block in (512, 1024)]
-    peer = triton.autotune(configs, key=["size", "columns"], do_bench=lambda call, quantiles: [1.0] * 3)(kernel)
+    decorated = launch_timers(kernel, configs, ["size", "columns"], (1,), arguments)
 
     def built_in(rows: int = 128, width: int = 5760) -> None:
         shape = {"rows": rows, "width": width, "dtype": DTYPE_NAMES[a.dtype], "tracked": False}
@@ -109,19 +109,18 @@ def added_microseconds() -> dict[str, float]:
     def resolved(rows: int = 128, width: int = 5760) -> None:
         launcher(resolve("timed", rows=rows, width=width, dtype=a.dtype).config, *arguments)
 
-    calls: dict[str, Callable[[], object]] = {
-        "bare": lambda: launcher(config, *arguments),
-        "a built-in kernel's lookup": built_in,
-        "resolve": resolved,
-        # Through a function too, as the others are.
-        "triton.autotune": lambda: (lambda *inputs: peer[(1,)](*inputs))(*arguments),
+    # Each way, and the same call without it.
+    own_launcher = timeit.Timer(lambda: launcher(config, *arguments))
+    pairs = {
+        "triton.autotune": (decorated["triton.autotune"], decorated["bare"]),
+        "autotune": (decorated["autotune"], decorated["bare"]),
+        "a built-in kernel's lookup": (timeit.Timer(built_in), own_launcher),
+        "resolve": (timeit.Timer(resolved), own_launcher),
     }
-    rounds = [{name: timeit.timeit(call, number=CALLS) for name, call in calls.items()} for _ in range(ROUNDS + 1)][1:]
-    return {
-        name: statistics.median(times[name] - times["bare"] for times in rounds) * 1e6 / CALLS
-        for name in calls
-        if name != "bare"
-    }
+    rounds = [
+        {name: way.timeit(CALLS) - bare.timeit(CALLS) for name, (way, bare) in pairs.items()} for _ in range(ROUNDS + 1)
+    ]
+    return {name: statistics.median(added[name] for added in rounds[1:]) * 1e6 / CALLS for name in pairs}
 
 
 def cache_winners(kernels: list[str]) -> Shape:

@@ -13,6 +13,7 @@ PEERS = [
     ("vllm==0.12.0", "vllm/third_party/triton_kernels/", "triton_kernels/"),
     ("triton==2.3.1", "triton/ops/blocksparse/matmul.py", "old_blocksparse.py"),
     ("helion==1.4.0", "helion", "helion"),
+    ("liger-kernel==0.8.7", "liger_kernel/", "liger_kernel/"),
 ]
 _PLATFORMS = ["--platform=manylinux_2_31_x86_64", "--platform=manylinux_2_17_x86_64", "--python-version=3.12"]
 

@@ -1,0 +1,1 @@
+"""Users' own kernels under tiletune's `autotune`, beside `triton.autotune`."""
