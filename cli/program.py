@@ -9,7 +9,7 @@ from tiletune.cli.output import say
 from tiletune.cli.tune_report import Failure, Report, Work
 from tiletune.client.declaration import Tunable
 from tiletune.client.registry import Declared
-from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.errors import BadInput, TiletuneError, some_of
 from tiletune.core.values import canonical, describe
 from tiletune.tuner.launches import program
 from tiletune.tuner.shapes import valid_shape
@@ -41,11 +41,11 @@ def record_program(
         report.warnings.append(f"the program failed with exit code {exit_code}; only its launches until then are tuned")
     if uninstalled:
         report.warnings.append(
-            f"the program will not use the winners of {', '.join(uninstalled)} until it calls "
+            f"the program will not use the winners of {some_of(uninstalled)} until it calls "
             "tiletune.client.install() before importing them"
         )
     if found.left_to_triton:
-        names = ", ".join(found.left_to_triton)
+        names = some_of(found.left_to_triton)
         report.warnings.append(f"these kernels have an autotuner or wrapper of their own, and are left to it: {names}")
     if not work and not report.failures:
         raise _nothing_recorded(exit_code, found.left_to_triton)
@@ -56,7 +56,7 @@ def _nothing_recorded(exit_code: int | None, left_to_triton: Sequence[str]) -> T
     if exit_code:
         return TiletuneError(f"the program failed with exit code {exit_code} before it launched a kernel to tune")
     if left_to_triton:
-        return BadInput(f"the program's kernels have an autotuner or wrapper of their own: {', '.join(left_to_triton)}")
+        return BadInput(f"the program's kernels have an autotuner or wrapper of their own: {some_of(left_to_triton)}")
     return BadInput(
         "the program launched no kernel with a choice of configs; it must run in a Python that has tiletune, "
         "and keep PYTHONPATH (so no -E, -I or -S)"

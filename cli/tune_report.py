@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tiletune.cli.output import microseconds, print_json, print_table, say
 from tiletune.client.registry import Declared
-from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.errors import BadInput, TiletuneError, some_of
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape, describe
 from tiletune.tuner.launches.entries import Recorded
@@ -46,7 +46,7 @@ class Report:
             rows = [_row(spec, entry) for (spec, _), entry in zip(self.results, entries, strict=True)]
             print_table(("shape", "default µs", "best µs", "speed-up", "trials", "best config"), rows, device)
         if unreferenced := sorted({entry["kernel"] for entry in entries if entry["checked_against"] == "default"}):
-            say(f"Checked against the default config's result, as they have no reference: {', '.join(unreferenced)}.")
+            say(f"Checked against the default config's result, as they have no reference: {some_of(unreferenced)}.")
         for reason in sorted({entry["disturbed"] for entry in entries if entry["disturbed"]}):
             say(f"warning: timings may be off, as {reason}; tune again with --fresh when the card is free")
         for warning in [*filter(None, (entry["disagreement"] for entry in entries)), *self.warnings]:

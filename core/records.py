@@ -88,6 +88,7 @@ class Trial:
     flops: float | None = None
     shared_memory: int | None = None
     reason: str | None = None
+    """Why it failed; or, if a decorated kernel passed, on what inputs."""
     disturbed: str | None = None
     """Why the samples may be off, such as a throttled or shared card."""
     check: str = ""

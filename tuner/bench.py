@@ -74,7 +74,10 @@ class Bench:
 
     def compute_reference(self) -> None:
         with self._setting_up(self._recipe):
-            self.case.set_up()
+            try:
+                self.case.set_up()
+            except BadInput as error:
+                raise BadInput(f"{self._recipe}: {error}") from error
 
     def launched_shape(self, recipe: FromWorkload) -> Shape:
         with self._setting_up(recipe):
@@ -83,6 +86,10 @@ class Bench:
     def listed_configs(self) -> list[Config]:
         assert isinstance(self.case, RecordedCase)
         return self.case.configs
+
+    def is_telling(self) -> bool:
+        assert isinstance(self.case, RecordedCase)
+        return self.case.is_telling
 
     @property
     def case(self) -> Case:

@@ -14,7 +14,9 @@ def copy_inputs(inputs: Sequence[Any]) -> list[Any]:
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         if address(tensor) not in storages:
-            storages[address(tensor)] = tensor.untyped_storage().clone()
+            clone = tensor.untyped_storage().clone()
+            # A kernel can read host memory only if it is pinned.
+            storages[address(tensor)] = clone.pin_memory() if tensor.is_pinned() else clone
         storage = storages[address(tensor)]
         return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 

@@ -24,7 +24,13 @@ class Ledger:
     """Speaks of configs by their index in `configs`, whose first is the default. Others' trials are ignored."""
 
     def __init__(
-        self, configs: Sequence[Config], shape: Shape, history: History, check_of: Callable[[Shape], str], fresh: bool
+        self,
+        configs: Sequence[Config],
+        shape: Shape,
+        history: History,
+        check_of: Callable[[Shape], str],
+        fresh: bool,
+        inputs: str | None = None,
     ) -> None:
         self.configs, self._check = configs, check_of(shape)
         self._indices = {canonical(config): index for index, config in enumerate(configs)}
@@ -42,8 +48,10 @@ class Ledger:
         }
         self.outdated_checks = sorted({f.check for f in history.faults if f.check != check_of(f.problem.shape)})
         self.incumbent = self.index(history.incumbent)
-        self._finals = [] if fresh else history.finals
+        self._finals = [] if fresh else [f for f in history.finals if inputs in (None, f.trials[0].reason)]
         for trial in () if fresh else history.trials:
+            if trial.status is Status.OK and inputs not in (None, trial.reason):
+                continue
             if trial.status is not Status.WRONG or trial.check == self._check:
                 self.note(trial)
 

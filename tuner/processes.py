@@ -9,6 +9,7 @@ import pkgutil
 import signal
 import tempfile
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -23,6 +24,7 @@ from tiletune.core.records import Status
 START_SECONDS = 300.0
 _LONGEST_REASON = 2000
 _PROCESS_NAME = "tiletune"
+_LONGEST_SOCKET_FOLDER = 64
 
 
 class CallFailed(Exception):
@@ -40,7 +42,8 @@ class Stopped(Exception):
 def start_fork_server() -> None:
     """Returns at once. Call it from the main thread: the server and all its forks end with the calling thread."""
     multiprocessing.set_forkserver_preload(["tiletune.tuner.preload"])
-    multiprocessing.forkserver.ensure_running()
+    with _short_temporary_path():
+        multiprocessing.forkserver.ensure_running()
     # At exit multiprocessing sends its children SIGTERM, which they ignore, and waits for them.
     atexit.register(_kill_all)
 
@@ -146,6 +149,17 @@ class Disposable:
                 failure = value if isinstance(value, TiletuneError) else CallFailed(Status.CRASH, value)
         self.discard()
         raise Stopped if self._closed else failure
+
+
+@contextlib.contextmanager
+def _short_temporary_path() -> Iterator[None]:
+    """The fork server's socket lies there, and a socket's path has about 100 bytes at most."""
+    folder = tempfile.gettempdir()
+    tempfile.tempdir = folder if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    try:
+        yield
+    finally:
+        tempfile.tempdir = folder
 
 
 def _kill(process: BaseProcess) -> None:

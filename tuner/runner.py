@@ -77,6 +77,11 @@ class Runner:
         configs: list[Config] = self._set_up("listed_configs")
         return configs
 
+    def is_telling(self) -> bool:
+        """Whether a wrong config would show on a recorded launch."""
+        self._load_reference()
+        return bool(self._set_up("is_telling"))
+
     def first_launchable(self, configs: Sequence[Config]) -> Config:
         """The first that compiles, fits and runs. The next ones compile meanwhile."""
         failures, submitted = [], 0

@@ -27,6 +27,8 @@ class Subject:
     retests: Callable[[], Sequence[Retest]]
     traffic: Callable[[], tuple[float | None, float | None]] = lambda: (None, None)
     """Bytes and FLOPs."""
+    inputs: str | None = None
+    """Their size, where the shape does not settle them. Only trials on inputs of that size are reused."""
 
 
 def declared_subject(tunable: Tunable, shape: Shape, seed: int) -> Subject:

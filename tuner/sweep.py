@@ -3,10 +3,11 @@
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.finals import pick_winner
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.results import Results
 from tiletune.core.values import Config, describe
@@ -15,7 +16,7 @@ from tiletune.tuner.recipes import Recipe
 from tiletune.tuner.runner import Runner, commonest
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES, strategy_named
 from tiletune.tuner.search.ordered import Backwards
-from tiletune.tuner.subjects import Subject
+from tiletune.tuner.subjects import Retest, Subject
 
 # Spaces have lone optima that only a wide search finds. Once a neighbour has found them, its hints pass them on.
 FIRST_BUDGET = 128
@@ -68,8 +69,8 @@ class Outcome:
         return (
             f"the configs of {problem.kernel} {describe(problem.shape)} disagree: {wrong} of "
             f"{wrong + self.statuses.get(Status.OK, 0)} give another result than the default, "
-            f"{describe(self.default)}, and are never served. Either side may be wrong: give `reference`, or `atol` "
-            "and `rtol` if they only round differently"
+            f"{describe(self.default)}, and are never served. Either side may be wrong: give `reference`; or `atol` "
+            "and `rtol` if they only round differently; or `compare` for an output whose layout depends on the config"
         )
 
 
@@ -97,7 +98,8 @@ class Sweep:
         self._subject, self._problem, self._run, self._results = subject, problem, run, results
         self._new_runner, self._options, self._observer = new_runner, options, observer
         self._check = subject.check_of(problem.shape)
-        self._ledger = Ledger(subject.configs, problem.shape, results.history(problem), subject.check_of, options.fresh)
+        history = results.history(problem)
+        self._ledger = Ledger(subject.configs, problem.shape, history, subject.check_of, options.fresh, subject.inputs)
         self._runner = new_runner(subject.recipe)
         self._measured = 0
 
@@ -107,7 +109,7 @@ class Sweep:
             self._search(compilers)
         finally:
             self._runner.abandon()
-        finals = (None if self._measured else self._ledger.standing_finals()) or self._hold_finals()
+        finals = self._standing_finals() or self._hold_finals()
         winner = self._results.add_finals(self._problem, self._run, finals, self._ledger.outdated_checks)
         if winner is None:
             subject = self._subject.recipe
@@ -151,6 +153,14 @@ class Sweep:
                 strategy.tell(tried, ledger.time_us(tried))
             self._observer.advanced(min(len(ledger.latest), total), total)
 
+    def _standing_finals(self) -> Finals | None:
+        finals = None if self._measured else self._ledger.standing_finals()
+        winner = pick_winner(finals) if finals and self._subject.inputs else None
+        if winner and (index := self._ledger.index(winner.config)) is not None:
+            # These launches may not be the ones that it passed.
+            self._vet([index], [Retest(self._subject.recipe, lambda config: True), *self._subject.retests()])
+        return None if self._measured else finals
+
     def _hold_finals(self) -> Finals:
         """Whenever a finalist fails, the next best takes its place."""
         ledger, vetted = self._ledger, set[int]()
@@ -159,7 +169,7 @@ class Sweep:
             if untried := [index for index in finalists if index not in ledger.latest]:
                 self._measure(untried)
             elif unvetted := [index for index in finalists if index not in vetted]:
-                self._vet(unvetted)
+                self._vet(unvetted, self._subject.retests())
                 vetted.update(unvetted)
             else:
                 configs = [ledger.configs[index] for index in finalists]
@@ -177,9 +187,9 @@ class Sweep:
         while self._runner.pending:
             self._record(self._runner.next_trial())
 
-    def _vet(self, indices: list[int]) -> None:
+    def _vet(self, indices: list[int], retests: Sequence[Retest]) -> None:
         """Checks configs on other random inputs, and on an awkward shape of the bucket that they would serve."""
-        for recipe, applies_to in self._subject.retests():
+        for recipe, applies_to in retests:
             runner = self._new_runner(recipe)
             for index in indices:
                 if self._ledger.time_us(index) is not None and applies_to(config := self._ledger.configs[index]):
@@ -192,7 +202,8 @@ class Sweep:
 
     def _complete(self, trial: Trial) -> Trial:
         size, flops = self._subject.traffic()
-        return dataclasses.replace(trial, bytes=size, flops=flops, check=self._check)
+        reason = self._subject.inputs if trial.status is Status.OK else trial.reason
+        return dataclasses.replace(trial, reason=reason, bytes=size, flops=flops, check=self._check)
 
     def _record(self, trial: Trial) -> Trial:
         trial = dataclasses.replace(self._complete(trial), overrules=self._ledger.overrules(trial))
@@ -204,7 +215,7 @@ class Sweep:
     def _failures(self) -> str:
         listed = commonest(
             f"{trial.status}: {trial.reason}"
-            if trial.reason
+            if trial.status is not Status.OK
             else "ok here, but faulty on another shape of this bucket, which needs --fresh too"
             for trial in self._ledger.latest.values()
         )

@@ -1,6 +1,7 @@
 """What `autotune`'s arguments say of a kernel: its name, axes, build, configs and checks."""
 
 import dataclasses
+import hashlib
 import inspect
 import math
 import numbers
@@ -36,6 +37,7 @@ class Extras:
     axes: Mapping[str, Callable[[Arguments], Any]] = dataclasses.field(default_factory=dict)
     default: Any = None
     reference: Callable[[Arguments], Any] | None = None
+    compare: Mapping[str, Callable[[Any], Any] | None] = dataclasses.field(default_factory=dict)
     atol: float | None = None
     rtol: float | None = None
 
@@ -46,6 +48,8 @@ class Extras:
             raise BadInput("`axes` must map names to functions of the kernel's arguments")
         if self.reference is not None and not callable(self.reference):
             raise BadInput("`reference` must be a function of the kernel's arguments")
+        if not isinstance(self.compare, Mapping) or not all(f is None or callable(f) for f in self.compare.values()):
+            raise BadInput("`compare` must map arguments to functions of a tensor, or to None")
         for what, value in (("atol", self.atol), ("rtol", self.rtol)):
             if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
                 raise BadInput(f"`{what}` must be a number of at least 0, not {value!r:.60}")
@@ -58,9 +62,6 @@ class Decorated:
 
     def __init__(self, autotuner: Any, extras: Extras, default_config: Any) -> None:
         self.autotuner, self.extras, self.default_config = autotuner, extras, default_config
-        self.pruning = {
-            name: getattr(autotuner, name) for name in ("early_config_prune", "perf_model", "configs_top_k")
-        }
         self.workload: Callable[..., Any] | None = None
         self.heuristics, self.function = _unwrap(autotuner.fn)
         self.computed = {name for name, _ in self.heuristics}
@@ -68,6 +69,8 @@ class Decorated:
         self.name = default_name(self.function.fn) if extras.name is None else extras.name
         check_name("a kernel's name", self.name)
         self.parameters = inspect.signature(self.function.fn).parameters
+        if any(each.kind is each.VAR_POSITIONAL for each in self.parameters.values()):
+            raise BadInput(f"kernel {self.name!r} takes *args, which tiletune cannot replay; pass them as one tuple")
         self.variables = [name for name, each in self.parameters.items() if "constexpr" not in str(each.annotation)]
         self.defaults = {name: p.default for name, p in self.parameters.items() if p.default is not p.empty}
 
@@ -78,6 +81,8 @@ class Decorated:
         """Each key's axis."""
         if strays := [name for name in extras.ranged if name not in keys]:
             raise BadInput(f"`ranged` of kernel {self.name!r} names {strays[0]!r}, which is not among its keys: {keys}")
+        if strays := [name for name in extras.compare if name not in self.parameters]:
+            raise BadInput(f"`compare` of kernel {self.name!r} names {strays[0]!r}, which is not an argument")
         axes = [_ranged(axis) if key in extras.ranged else Axis(axis, "any") for key, axis in self.keys.items()]
         self.spec = KernelSpec(self.name, (*axes, *map(_ranged, extras.axes), dtypes.DTYPE, dtypes.OTHER_DTYPES))
 
@@ -92,9 +97,10 @@ class Decorated:
     def check_source(self) -> str:
         """Changes with what judges a config."""
         extras = self.extras
-        if extras.reference is not None:
-            return f"{code_hash(extras.reference)}/{extras.atol}/{extras.rtol}"
-        return f"{AGAINST_DEFAULT}{space.shortened(canonical(self.default({})))}/{extras.atol}/{extras.rtol}"
+        code = code_hash(extras.reference, *extras.compare.values())
+        facts = [code, sorted(extras.compare), extras.atol, extras.rtol, extras.reference is None and self.default({})]
+        digest = hashlib.sha256(canonical(facts).encode()).hexdigest()[:16]
+        return digest if extras.reference else AGAINST_DEFAULT + digest
 
     @property
     def space(self) -> list[grids.Grid]:

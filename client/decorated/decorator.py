@@ -25,6 +25,7 @@ def autotune(
     axes: Mapping[str, Callable[[dict[str, Any]], Any]] | None = None,
     default: Any = None,
     reference: Callable[[dict[str, Any]], Any] | None = None,
+    compare: Mapping[str, Callable[[Any], Any] | None] | None = None,
     atol: float | None = None,
     rtol: float | None = None,
 ) -> Callable[[Any], Any]:
@@ -33,8 +34,11 @@ def autotune(
     The arguments from `pre_hook` to `cache_results` steer Triton's own timing, so they have no effect here.
     `ranged` names the keys whose nearby values may share a winner, and `axes` adds such sizes that are no arguments.
     A config is checked against `reference`, else against the `default` config's result, within `atol` and `rtol`.
+    `compare` says what must agree of an output whose layout depends on the config, such as the sum of partial sums.
     """
-    extras = Extras(name, ranged, {} if axes is None else axes, default, reference, atol, rtol)
+    extras = Extras(
+        name, ranged, {} if axes is None else axes, default, reference, {} if compare is None else compare, atol, rtol
+    )
 
     def decorate(function: Any) -> Any:
         from tiletune.client.decorated.kernel import Autotuned

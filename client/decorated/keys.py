@@ -18,23 +18,22 @@ _GENERALITY = (_CLASS, _DTYPE, _NESTED, _VALUE, _SPELLED)
 
 
 class Keys:
-    def __init__(self, kernel: Decorated) -> None:
-        self._kernel = kernel
+    def __init__(self) -> None:
         self._written: tuple[list[str], Callable[..., Hashable]] | None = None
 
-    def function_for(self, arguments: Arguments) -> Callable[..., Hashable]:
+    def function_for(self, kernel: Decorated, arguments: Arguments) -> Callable[..., Hashable]:
         """One that suits these arguments, and those seen before."""
-        kernel, written = self._kernel, self._written
+        written = self._written
         forms = [_form_of_type(arguments.get(name)) for name in kernel.variables]
         forms += [_form_of_value(arguments.get(key)) for key in kernel.keys]
         if written is not None:
             forms = [max(pair, key=_GENERALITY.index) for pair in zip(forms, written[0], strict=True)]
         if written is None or forms != written[0]:
-            self._written = written = forms, self._write(forms)
+            self._written = written = forms, self._write(kernel, forms)
         return written[1]
 
-    def _write(self, forms: list[str]) -> Callable[..., Hashable]:
-        kernel, current_gpu = self._kernel, index_reader()
+    def _write(self, kernel: Decorated, forms: list[str]) -> Callable[..., Hashable]:
+        current_gpu = index_reader()
         scope: dict[str, Any] = {
             "_tt_own": object(),
             "_tt_gpu": current_gpu,

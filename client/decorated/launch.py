@@ -39,7 +39,7 @@ class Launch:
     def searched(self) -> list[Survivor]:
         """The default first, then what `perf_model` and `top_k` leave."""
         survivors = self.survivors
-        if len(survivors) > 1 and self.kernel.pruning["perf_model"]:
+        if len(survivors) > 1 and self.kernel.autotuner.pruning["perf_model"]:
             survivors = self._described(self._prune([each.config for each in survivors], early_config_prune=None))
         wanted = self.kernel.default_config and self.kernel.values_of(self.kernel.default_config)
         default = [each for each in self.survivors if each.values == wanted][:1]
@@ -49,7 +49,8 @@ class Launch:
         from triton.runtime.autotuner import Autotuner
 
         # Triton's own rules, on a stand-in: its method reads the arguments from the object, which threads share.
-        rules = self.kernel.pruning | left_out
+        autotuner = self.kernel.autotuner
+        rules = autotuner.pruning | left_out | {"configs_top_k": autotuner.configs_top_k}
         stand_in = SimpleNamespace(configs=list(configs), nargs=dict(self._positional), **rules)
         return list(Autotuner.prune_configs(stand_in, self.kwargs))
 

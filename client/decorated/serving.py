@@ -30,16 +30,11 @@ class Candidates:
         device, allowed = probe(), [each.values for each in launch.survivors]
         while winner := runtime.choose(self._choices, kernel, launch.shape, device, allowed).winner:
             self.is_winner = True
+            if winner.problem.build != kernel.build:
+                self._warn_once("has a winner only from other code or another Triton", "which may be slow or wrong now")
             yield self._take(launch.survivors[allowed.index(winner.config)])
         self.is_winner = False
-        is_being_tuned = watching.observer is not None
-        if kernel.name not in _warned and not is_being_tuned and not self._choices.can_be_tuned(kernel, device):
-            _warned.add(kernel.name)
-            message = (
-                f"tiletune has no winner for {kernel.name} {describe(kernel.spec.brief(launch.shape))}, so it launches "
-                f"a default config, which may be slow; tune it with `tiletune tune --run -- {_this_program()}`"
-            )
-            warn(message)
+        self._warn_once("has no winner", "so it launches a default config, which may be slow")
         refused = self._choices.refused(kernel, launch.shape, device)
         # One that was refused before comes last, as other arguments may have been the cause.
         for each in sorted([*launch.searched, *launch.survivors], key=lambda each: each.values in refused):
@@ -52,6 +47,16 @@ class Candidates:
             warn(f"tiletune skips {survivor.values} for {launch.kernel.name}: {reason}")
         if len(launch.survivors) > 1:
             self._choices.refuse(launch.kernel, launch.shape, probe(), survivor.values, str(reason) or repr(reason))
+
+    def _warn_once(self, lack: str, effect: str) -> None:
+        kernel, is_being_tuned = self._launch.kernel, watching.observer is not None
+        if kernel.name not in _warned and not is_being_tuned and not self._choices.can_be_tuned(kernel, probe()):
+            _warned.add(kernel.name)
+            subject = f"{kernel.name} {describe(kernel.spec.brief(self._launch.shape))}"
+            message = (
+                f"tiletune {lack} for {subject}, {effect}; tune it with `tiletune tune --run -- {_this_program()}`"
+            )
+            warn(message)
 
     def _take(self, survivor: Survivor) -> Survivor:
         self._untried = [each for each in self._untried if each.values != survivor.values]

@@ -9,10 +9,8 @@ from tiletune.client import watching
 from tiletune.client.decorated.declaration import Extras, default_name
 from tiletune.client.decorated.decorator import autotune
 from tiletune.client.notices import log, warn
-from tiletune.core.errors import BadInput
+from tiletune.core.errors import BadInput, some_of
 from tiletune.core.names import is_called
-
-_MOST_NAMED = 10
 
 _options: dict[str, Mapping[str, Any]] = {}
 _told: set[str] = set()
@@ -36,9 +34,8 @@ def install(options: Mapping[str, Mapping[str, Any]] | None = None) -> list[str]
     left = left_to_triton()
     if new := [name for name in left if name not in _told]:
         _told.update(new)
-        more = f" and {len(new) - _MOST_NAMED} more" if len(new) > _MOST_NAMED else ""
         warn(
-            f"tiletune cannot take over {', '.join(new[:_MOST_NAMED])}{more}: "
+            f"tiletune cannot take over {some_of(new)}: "
             "they were defined before install(), or have an autotuner or wrapper of their own"
         )
     return left

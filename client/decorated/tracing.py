@@ -24,9 +24,9 @@ from tiletune.client.refusals import is_refusal
 from tiletune.client.registry import tunables
 from tiletune.core.values import canonical
 
-Pick = tuple[int, Any, tuple[tuple[str, int], ...]]
-"""A position among the surviving configs, that config with the heuristics' values, and the arguments that must stay
-multiples of its tile sizes."""
+Pick = tuple[int, Any, tuple[tuple[str, int, bool], ...]]
+"""A position among the surviving configs, that config with the heuristics' values, and the keys that must stay
+multiples of its tile sizes (True), or within them (False)."""
 
 _TAG = "|tiletune:"
 
@@ -41,9 +41,9 @@ def is_tracing() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
-def selector(kernel: Decorated) -> Callable[..., list[Any]]:
+def selector(kernel: Decorated, prune: Callable[..., Any] | None) -> Callable[..., list[Any]]:
     """A pruning function. Dynamo traces it, so it reaches the kernel only through a number."""
-    number, prune = next(_numbers), kernel.pruning["early_config_prune"]
+    number = next(_numbers)
     heuristics, _kernels[number] = tuple(kernel.heuristics), kernel
 
     def served_config(configs: Sequence[Any], named_args: dict[str, Any], **kwargs: Any) -> list[Any]:
@@ -51,13 +51,13 @@ def selector(kernel: Decorated) -> Callable[..., list[Any]]:
         survivors = list(configs if prune is None else prune(configs, named_args, **kwargs))
         arguments = {**named_args, **kwargs}
         if torch.compiler.is_dynamo_compiling():
-            position, config, multiples = _pick_in_dynamo(number, survivors, arguments)
+            position, config, bounds = _pick_in_dynamo(number, survivors, arguments)
         else:
-            position, config, multiples = _pick(_kernels[number], survivors, arguments)
+            position, config, bounds = _pick(_kernels[number], survivors, arguments)
             _tag_compile_caches()
         # These tests pass for the traced call, and become guards.
-        for name, tile in multiples:
-            if arguments[name] % tile != 0:
+        for name, tile, divides in bounds:
+            if arguments[name] % tile != 0 if divides else arguments[name] > tile:
                 raise AssertionError(name)
         for name, compute in heuristics:
             value, held = compute({**arguments, **survivors[position].all_kwargs()}), config.kwargs[name]
@@ -71,8 +71,8 @@ def selector(kernel: Decorated) -> Callable[..., list[Any]]:
 
 def _pick_in_dynamo(number: int, survivors: list[Any], arguments: dict[str, Any]) -> Pick:
     torch._dynamo.comptime.comptime(_pick_from_trace)
-    position, name, multiples = _last_pick()
-    return position, getattr(_in_graphs, name), multiples
+    position, name, bounds = _last_pick()
+    return position, getattr(_in_graphs, name), bounds
 
 
 def _pick_from_trace(context: Any) -> None:
@@ -83,9 +83,9 @@ def _pick_from_trace(context: Any) -> None:
     )
     configs = [each.realize().guard_as_python_constant() for each in survivors.items]
     values = {key.vt.as_python_constant(): _traced_value(value) for key, value in arguments.items.items()}
-    position, config, multiples = _pick(_kernels[_known(_traced_value(number))], configs, values)
+    position, config, bounds = _pick(_kernels[_known(_traced_value(number))], configs, values)
     setattr(_in_graphs, name := f"config_{next(_numbers)}", config)
-    _handover.pick = position, name, multiples
+    _handover.pick = position, name, bounds
 
 
 def _last_pick() -> Pick:
@@ -101,9 +101,12 @@ def _traced_value(variable: Any) -> Any:
     if variable.is_python_constant():
         return variable.as_python_constant()
     if hasattr(variable, "block_shape"):
-        return SimpleNamespace(base=_traced_value(variable.get_tensor()), block_shape=None)
+        base = _traced_value(variable.get_tensor())
+        return SimpleNamespace(base=base, shape=_known(base.shape), strides=_known(base.stride()), block_shape=None)
     if isinstance(items := getattr(variable, "items", None), list):
         return tuple(map(_traced_value, items))
+    if not (variable.is_tensor() or variable.is_symnode_like()):  # torch goes on to refuse it, or to break the graph.
+        return getattr(variable, "value", getattr(variable, "kernel", ...))
     return variable.as_proxy().node.meta["example_value"]
 
 
@@ -112,20 +115,22 @@ def _pick(kernel: Decorated, survivors: Sequence[Any], arguments: dict[str, Any]
         raise ValueError(f"the pruning function of {kernel.name} left no config")
     with torch.utils._python_dispatch._disable_current_modes():
         known = {name: _known(value) for name, value in arguments.items()}
+        traced = known | {name: _faked(each) for name, each in arguments.items() if isinstance(each, torch.Tensor)}
         launch = Launch(kernel, (), known, survivors)
         chosen = launch.searched[0]  # If Triton refuses all, Inductor reports this one's error.
         for each in (candidates := Candidates(launch)):
-            if not (reason := len(survivors) > 1 and _refusal(kernel, known, _completed(kernel, known, each.config))):
+            if not (reason := len(survivors) > 1 and _refusal(kernel, known, _completed(kernel, traced, each.config))):
                 chosen = each
                 break
             candidates.refuse(each, reason)
-        config = _completed(kernel, known, chosen.config)
-    # A winner was checked on one value of a fixed key. Its kernel may rely on the tiles dividing that value.
+        config = _completed(kernel, traced, chosen.config)
+    # A winner was checked on one value of a fixed key. Its kernel may rely on the tiles dividing or covering it.
     fixed = [key for key in kernel.keys if key not in kernel.extras.ranged and type(known.get(key)) is int]
     tiles = {value for value in chosen.config.kwargs.values() if type(value) is int and value > 1}
-    multiples = [(key, tile) for key in fixed for tile in sorted(tiles) if known[key] % tile == 0]
+    bounds = [(key, tile, True) for key in fixed for tile in sorted(tiles) if known[key] % tile == 0]
+    bounds += [(key, tile, False) for key in fixed for tile in sorted(tiles) if known[key] <= tile]
     position = next(index for index, each in enumerate(survivors) if each is chosen.config)
-    return position, config, tuple(multiples if candidates.is_winner else ())
+    return position, config, tuple(bounds if candidates.is_winner else ())
 
 
 def _completed(kernel: Decorated, arguments: dict[str, Any], config: Any) -> Any:
@@ -143,6 +148,15 @@ def _known(value: Any) -> Any:
     if isinstance(value, tuple):
         return getattr(type(value), "_make", tuple)(map(_known, value))
     return value
+
+
+def _faked(tensor: torch.Tensor) -> torch.Tensor:
+    """With known sizes too, but heuristics may ask it for its device, or whether it needs a gradient."""
+    layout = _known(tensor.shape), _known(tensor.stride())
+    with torch._subclasses.FakeTensorMode():
+        return torch.empty_strided(
+            *layout, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad
+        )
 
 
 def _refusal(kernel: Decorated, arguments: dict[str, Any], config: Any) -> str | None:

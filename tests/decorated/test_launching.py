@@ -115,6 +115,35 @@ def test_a_launch_neither_clears_nor_repeats_anything(device):
     assert torch.equal(toys.launch(kernel, x, torch.ones_like(x), FAULT="atomic"), 3 * x)
 
 
+def test_warming_up_runs_no_hook(device):
+    kernel, x = (
+        make({"BLOCK": [64, 128], "pre_hook": [lambda args: args["x_ptr"].zero_()]}),
+        torch.ones(8, device=device),
+    )
+    for pointer in (x, x, torch.float32):
+        assert len(kernel.warmup(pointer, pointer, 8, grid=(1,))) == 1
+    assert x.all()
+
+
+def test_a_library_may_change_the_autotuner_later(device):
+    kernel = make({"BLOCK": [64]})
+    blocks = [block_of(kernel, device)]
+    kernel.configs = [triton.Config({"BLOCK": block}) for block in (128, 256, 512)]
+    blocks.append(block_of(kernel, device))
+    kernel.early_config_prune = lambda configs, named_args, **kwargs: configs[1:]
+    blocks.append(block_of(kernel, device))
+    del kernel.configs[0]
+    kernel.cache.clear()
+    assert [*blocks, block_of(kernel, device)] == [64, 128, 256, 512]
+
+
+def test_a_winner_of_other_code_is_served_with_a_warning(device, monkeypatch):
+    monkeypatch.setattr(serving, "_warned", set())
+    serve(make(function=triton.heuristics({"FAULT": lambda args: "none"})(toys.double)), ({"n": 200}, {"BLOCK": 256}))
+    with pytest.warns(UserWarning, match="only from other code.*tune --run"):
+        assert block_of(make(), device) == 256
+
+
 def test_options_and_values_that_json_lacks_name_a_config(device):
     @triton.jit
     def store(out_ptr, device: tl.constexpr, KIND: tl.constexpr):
@@ -211,6 +240,7 @@ def test_the_build_follows_the_code_and_heuristics_but_not_the_space(tmp_path):
         ({"axes": {"n": len}}, "the name is taken"),
         ({"axes": ["n"]}, "must map names"),
         ({"default": 64}, "Config or a dict"),
+        ({"compare": {"typo": None}}, "not an argument"),
         ({"atol": -1}, "at least 0"),
         ({"name": ""}, "printable"),
         ({"function": toys.launch}, "above triton.jit"),

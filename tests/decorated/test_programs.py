@@ -75,7 +75,7 @@ def test_one_run_tunes_the_examples_and_they_then_launch_the_winners(monkeypatch
         module, _, name = result["kernel"].partition(".")
         kernel = runpy.run_path(str(example), run_name="__main__")[name]
         assert (module, kernel.declaration.values_of(kernel.best_config)) == (example.stem, result["config"])
-        assert explain(name, **result["shape"]).answer.match == "exact"
+        assert explain(result["kernel"], **result["shape"]).answer.match == "exact"
     assert not serving._warned
 
 
@@ -84,7 +84,7 @@ def test_an_unedited_server_is_recorded_until_it_is_interrupted(tmp_path):
     for name, text in {"library.py": LIBRARY, "app.py": APP, "site/sitecustomize.py": "OWN = 'kept'"}.items():
         (tmp_path / name).write_text(text)
     path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
-    (temporary := tmp_path / "temporary").mkdir()
+    (temporary := tmp_path / ("too long for a socket" * 4)).mkdir()
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path, "TMPDIR": str(temporary)}}
     words = ["tune", "--json", "--budget", 2, "--run", "--", sys.executable, "app.py"]
     with started(*words, stderr=subprocess.PIPE, start_new_session=True, **options) as tuning:

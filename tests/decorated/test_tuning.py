@@ -1,6 +1,8 @@
 """The tuner on decorated kernels, through their workloads and through recorded launches."""
 
 import contextlib
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,7 +43,7 @@ def record(tmp_path, monkeypatch):
     """Gives what a program that calls `action` leaves for the tuner."""
 
     def run(action):
-        (folder := tmp_path / "recorded").mkdir()
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
         runtime.settled.forget()
         with monkeypatch.context() as patch:
             patch.setattr(watching, "observer", recorder.Recorder(folder))
@@ -95,7 +97,8 @@ def test_only_a_reference_can_tell_that_the_default_is_the_wrong_one(tuner):
 
 def test_a_tolerance_lets_a_near_result_pass_and_a_rerun_measures_nothing(tuner):
     first, again = (tuner.tune(toys.TOLERANT.declaration, SHAPE, Options()) for _ in range(2))
-    assert (first.statuses, first.disagreement, again.measured) == ({"ok": 3}, None, 0)
+    assert (first.statuses, first.disagreement) == ({"ok": 3}, None)
+    assert again.measured == 0 or first.winner.disturbed  # This process may have opened the GPU.
 
 
 def test_a_workload_decides_the_axes_that_are_left_out_and_may_refuse_odd_sizes(tuner):
@@ -127,8 +130,8 @@ def test_small_results_are_checked_as_closely_as_large_ones(tune_recorded, devic
 
 def test_a_sum_into_large_values_is_not_mistaken_for_an_output(tune_recorded, store, device):
     """Whatever it starts from is lost in the result's rounding, but it is read."""
-    kernel = autotune({"BLOCK": [64, 256], "FAULT": ["atomic"]}, ["n"], reset_to_zero=["out_ptr"])(toys.double)
-    x, out = torch.full((N,), 1e9, device=device), torch.full((N,), torch.nan, device=device)
+    kernel = autotune({"BLOCK": [64, 256], "FAULT": ["atomic"]}, ["n"])(toys.double)
+    x, out = torch.full((N,), 1e9, device=device), torch.zeros(N, device=device)
     kernel.configs.append(type(kernel.configs[0])({"BLOCK": 1024, "FAULT": "partial"}))
     assert tune_recorded(lambda: toys.launch(kernel, x, out)).statuses == {"ok": 2, "wrong": 1}
     assert "holds 0 at" in verdicts(store)["partial"].reason
@@ -171,14 +174,45 @@ def test_a_mistake_in_a_reference_is_named(tune_recorded, device, reference, mes
         tune_recorded(lambda: toys.launch(toys.variant("mistaken", reference=reference), torch.ones(8, device=device)))
 
 
+def test_atomic_configs_start_from_zero_although_the_default_overwrites(tune_recorded, device):
+    kernel, x = toys.variant("split", "atomic", reset_to_zero=["out_ptr"]), torch.randn(N, device=device)
+    assert tune_recorded(lambda: toys.launch(kernel, x, torch.ones_like(x))).statuses == {"ok": 3}
+
+
+def test_a_warm_up_on_zeros_proves_nothing_and_an_empty_launch_does_no_harm(tune_recorded, device):
+    kernel, zeros = toys.variant("warmed", "wrong", key=[], ranged=[]), torch.zeros(N, device=device)
+    with pytest.raises(BadInput, match=r"toys.warmed .* only zeros and NaNs"):
+        tune_recorded(lambda: toys.launch(kernel, zeros, zeros.clone()))
+    inputs = [zeros, zeros[:0], torch.randn(N, device=device)]
+    assert tune_recorded(lambda: [toys.launch(kernel, x, x * 0) for x in inputs]).statuses == {"ok": 2, "wrong": 1}
+
+
+def test_a_later_run_checks_the_winner_again_and_measures_other_sizes_anew(tune_recorded, device):
+    kernel = toys.variant("rerun", "ragged", key=[], ranged=[])
+    even, odd, smaller = (
+        tune_recorded(lambda n=n: toys.launch(kernel, torch.randn(n, device=device))) for n in (N, N + 1, N // 16)
+    )
+    assert (even.statuses, odd.statuses, odd.winner.config["BLOCK"]) == ({"ok": 3}, {"ok": 2, "wrong": 1}, 256)
+    assert smaller.winner.time_us < odd.winner.time_us and smaller.statuses == odd.statuses
+
+
+@pytest.mark.parametrize("reference", [None, lambda args: {"out_ptr": 2 * args["x_ptr"]}])
+def test_an_output_may_be_compared_through_a_function_or_not_at_all(tune_recorded, device, reference):
+    compare = {"out_ptr": lambda out: out[:-1], "extra_ptr": None}
+    kernel = toys.variant("compared", "partial", "scratch", "wrong", compare=compare, reference=reference)
+    x, out, extra = (torch.randn(size, device=device) for size in (N, N, 1))
+    assert tune_recorded(lambda: toys.launch(kernel, x, out, extra_ptr=extra)).statuses == {"ok": 4, "wrong": 1}
+
+
 def test_a_launch_that_cannot_be_recorded_does_not_stop_the_program(record, device, monkeypatch):
     monkeypatch.setattr(recorder, "MOST_BUCKETS_PER_KERNEL", 2)
     lock = recorder.threading.Lock()
     unpicklable, many = toys.variant("locked", reference=lambda args: lock), toys.variant("many", ranged=[])
-    launches = [(unpicklable, 8), *((many, n) for n in (1, 2, 3, 4))]
+    launches = [(unpicklable, 8), *((many, n) for n in (1, 2, 3, 4)), (toys.variant("many", "wrong", ranged=[]), 1)]
     found = record(lambda: [toys.launch(kernel, torch.ones(n, device=device)) for kernel, n in launches])
     assert [each.launches[0][0]["n"] for each in found.recorded] == [1, 2]
     assert [(each.kernel, each.reason[:18]) for each in found.missed] == [
         ("toys.locked", "it cannot be recor"),
         ("toys.many", "only its first 2 s"),
+        ("toys.many", "another kernel has"),
     ]

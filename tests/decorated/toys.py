@@ -60,8 +60,8 @@ def variant(name, *faults, first=(), **options):
     """Its default is the slow config, unless one of `first` works."""
     configs = [{"BLOCK": [FAST], "FAULT": [each]} for each in first] + [{"BLOCK": [SLOW, 256]}]
     configs += [{"BLOCK": [FAST], "FAULT": [each]} for each in faults]
-    kernel = autotune(configs, ["n"], **{"name": f"toys.{name}", "ranged": ["n"]} | options)(double)
-    kernel.workload(lambda n, dtype, device: launch(kernel, torch.randn(n, dtype=dtype, device=device)))
+    kernel = autotune(configs, **{"key": ["n"], "name": f"toys.{name}", "ranged": ["n"]} | options)(double)
+    kernel.workload(lambda dtype, device, n=8: launch(kernel, torch.randn(n, dtype=dtype, device=device)))
     return kernel
 
 

@@ -53,6 +53,8 @@ MEASURED = autotune({"BLOCK": BLOCKS}, [], axes={"size": lambda args: len(args["
 WHOLE = triton.heuristics({"WHOLE": lambda args: args["n"] % args.get("BLOCK", 256) == 0})
 ABOVE = autotune({"BLOCK": BLOCKS}, ["n"], name="above")(WHOLE(_fill))
 BELOW = WHOLE(autotune({"BLOCK": BLOCKS}, ["n", "WHOLE"], name="below")(_fill))
+ON_CPU = triton.heuristics({"WHOLE": lambda args: args["x_ptr"].is_cpu and len(args["x_ptr"]) > 8})
+ASKING = autotune({"BLOCK": BLOCKS}, [], name="asking")(ON_CPU(_fill))
 COUNTING = autotune({"BLOCK": BLOCKS}, [], name="counting")(_count_warps)
 DESCRIBED = autotune({"BLOCK": BLOCKS}, [], name="described")(_load_tile)
 
@@ -124,6 +126,8 @@ def main():
 
     serve(FIXED, ({"n": 256}, {"BLOCK": 128}))
     assert graphs(launcher(FIXED), 256, 384, 100, 77, dynamic=True) == [[128], [16]]
+    serve(FIXED, ({"n": 50}, {"BLOCK": 64}))
+    assert graphs(launcher(FIXED), 50, 60, 70, dynamic=True) == [[64], [16]]
     serve(PRUNED, ({"n": 256}, {"BLOCK": 128}))
     assert graphs(launcher(PRUNED), 256, 512, 192, dynamic=True) == [[128], [16]]
     serve(REFUSED, ({"n": 100}, {"BLOCK": 8}))
@@ -135,6 +139,7 @@ def main():
     assert graphs(twice(ABOVE), 100, 100) == [[64, 16]]
     assert graphs(twice(ABOVE), 32, parameter="WHOLE") == [[True, False]]
     assert graphs(launcher(ABOVE), 32, 48, 49, dynamic=True, parameter="WHOLE") == [[True], [False]]
+    assert graphs(launcher(ASKING), 9, 10, 8, dynamic=True, parameter="WHOLE") == [[True], [False]]
     serve(COUNTING, ({}, {"BLOCK": 64}))
     assert graphs(launcher(COUNTING), 100) == [[64]]
     serve(BELOW.fn, ({"n": 100, "WHOLE": False}, {"BLOCK": 64}))

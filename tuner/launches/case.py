@@ -1,18 +1,18 @@
 """A recorded launch in the measuring process. What it must write is learned by launching its default config."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tiletune.client.declaration import Tolerance
 from tiletune.core.errors import BadInput
 from tiletune.core.values import Config
 from tiletune.tuner.case import Case
-from tiletune.tuner.checking import find_difference
 from tiletune.tuner.inputs import address, copy_inputs, restore
-from tiletune.tuner.launches.buffers import Buffers, bits, buffers, tolerance_for
+from tiletune.tuner.launches.buffers import Buffers, bits, buffers
+from tiletune.tuner.launches.expectation import Expectation
 from tiletune.tuner.launches.recording import Recording
+from tiletune.tuner.launches.references import deliver
 from tiletune.tuner.nests import tensors
 
 # Harmless if it turns out to be read, which a NaN is not: a kernel may make an index of it, or loop on it.
@@ -24,7 +24,11 @@ class RecordedCase(Case):
     def __init__(self, recording: Recording, default: Config | None, method: str) -> None:
         self._recording, self._default, self.names = recording, default, list(recording.arguments)
         self.configs = [variant.config for variant in recording.variants.values()]
-        self._expected: dict[str, tuple[torch.Tensor, Tolerance]] = {}
+        self._expected: dict[str, Expectation] = {}
+        self._derived: dict[str, Expectation] = {}
+        """By argument, of what its function in `compare` makes of it."""
+        self.is_telling = False
+        """Whether a wrong config would show."""
         inputs = copy_inputs(list(recording.arguments.values()))
         for name in recording.zeroed:
             for tensor in tensors(self._named(inputs).get(name)):
@@ -34,39 +38,49 @@ class RecordedCase(Case):
         super().__init__(recording.launch, inputs, method, "cold")
 
     def prepare_checks(self) -> Sequence[int]:
+        recording, starts = self._recording, self._buffers(self.inputs)
         self._expect(self._written_by_default(self.scratch))
-        overwritten = [name for name, each in self._buffers(self.inputs).items() if self._poison(name, each)]
-        declared = [*self._recording.zeroed, *self._recording.restored]
-        writable = {*self._expected, *self._buffers_of(declared)}
+        # Another config may add to a declared one, although the default overwrites it.
+        declared = self._buffers_of(recording.zeroed, recording.restored, recording.compare)
+        overwritten = {name for name in starts if name not in declared and self._poison(name, starts[name])}
+        self._outputs = set(self._expected)
         self.run_reference()
-        if not self._expected:
-            raise BadInput(
-                "the launch changes none of its tensors, so there is nothing to check; if it writes integers, give it "
-                "an output that does not hold the result already"
-            )
-        self.may_change = self._positions({*writable, *self._expected})
-        return self._positions({*writable, *self._expected} - set(overwritten))
+        has_input = any(each.is_floating_point() for name, each in starts.items() if name not in overwritten)
+        checks = [*self._expected.values(), *self._derived.values()]
+        self.is_telling = any(each.is_telling or not has_input for each in checks)
+        writable = {*self._outputs, *declared, *self._expected}
+        self.may_change = self._positions(writable)
+        return self._positions(writable - overwritten)
 
     def run_reference(self) -> None:
-        if (reference := self._recording.reference) is None:
-            # Not on `scratch`, which may hold the result that is being judged.
-            self._expect(self._written_by_default(copy_inputs(self.inputs)), also=list(self._expected))
-            return
-        arguments = self._named(copy_inputs(self.inputs))
-        with torch.no_grad():
-            named = self._deliver(reference(dict(arguments)), arguments)
+        # Not on `scratch`, which may hold the result that is being judged.
+        copy, reference = copy_inputs(self.inputs), self._recording.reference
+        arguments, named = self._named(copy), None
+        if reference is None:
+            self._run_default(copy)
+        else:
+            outputs = [self.names[position] for position in self._positions(self._outputs)]
+            with torch.no_grad():
+                named = deliver(reference(dict(arguments)), arguments, outputs)
         before, after = self._buffers(self.inputs), buffers(arguments)
-        changed = [name for name in after if not torch.equal(bits(after[name]), bits(before[name]))]
-        compared = [*changed, *(self._expected if named is None else self._buffers_of(named))]
-        self._expect({name: after[name] for name in compared})
+        compared = {name for name in after if not torch.equal(bits(after[name]), bits(before[name]))}
+        compared |= self._outputs if named is None else {*self._buffers_of(named)}
+        derived = self._buffers_of(self._recording.compare)
+        self._expect({name: after[name] for name in after if name in compared and name not in derived})
+        starts = self._derive(self._named(self.inputs))
+        self._derived = {
+            name: self._expectation(value, starts[name], name in self._recording.zeroed)
+            for name, value in self._derive(arguments).items()
+            if named is None or name in named
+        }
 
     def difference(self, result: Any) -> str | None:
-        found = self._buffers(self.scratch)
-        for name, (expected, tolerance) in self._expected.items():
-            if difference := find_difference(found[name], expected, tolerance, name):
-                judge = "the reference" if self._recording.reference else "the default config"
-                limits = f", within atol={tolerance.atol:.3g} and rtol={tolerance.rtol:.3g}" if any(tolerance) else ""
-                return f"{difference} as from {judge}{limits}"
+        derived = self._derive(self._named(self.scratch)) if self._derived else {}
+        for expectations, found in ((self._expected, self._buffers(self.scratch)), (self._derived, derived)):
+            for name, expected in expectations.items():
+                if difference := expected.difference(found[name]):
+                    judge = "reference" if self._recording.reference else "default config"
+                    return f"{name} {difference} as from the {judge}"
         return None
 
     def trespass(self, position: int) -> str:
@@ -92,12 +106,12 @@ class RecordedCase(Case):
         result = self._run_default(self.scratch, marked=name)[name]
         if not (written := bits(result) != _marker_bits(result)).any():
             return False
-        expected = self._expected[name][0] if name in self._expected else start.clone()
+        expected = self._expected[name].value if name in self._expected else start.clone()
         # Elsewhere the marker is left, which is no difference that the launch made.
         bits(result).copy_(torch.where(written, bits(result), bits(expected)))
         known, original = self._expected, start.clone()
         bits(start).masked_fill_(written, _NAN_BITS)
-        self._expect({**{each: value for each, (value, _) in known.items()}, name: expected})
+        self._expect({each: known[each].value for each in known} | {name: expected})
         if not self.difference(None):
             self._run_default(self.scratch)  # A sum may hide the marker, but not a NaN.
             if not self.difference(None):
@@ -106,36 +120,23 @@ class RecordedCase(Case):
         self._expected = known
         return False
 
-    def _expect(self, values: Buffers, also: Sequence[str] = ()) -> None:
-        before, recording = self._buffers(self.inputs), self._recording
-        self._expected = {
-            name: (value, tolerance_for(value, before[name], before.values(), recording.atol, recording.rtol))
-            for name, value in ({name: before[name].clone() for name in also if name not in values} | values).items()
-        }
+    def _expect(self, values: Buffers) -> None:
+        before, sums = self._buffers(self.inputs), self._buffers_of(self._recording.zeroed)
+        self._expected = {name: self._expectation(value, before[name], name in sums) for name, value in values.items()}
 
-    def _deliver(self, result: Any, arguments: Mapping[str, Any]) -> list[str] | None:
-        """Copies what the reference returned into `arguments`, and names those. None if it wrote to them itself."""
-        if isinstance(result, torch.Tensor):
-            if address(result) in map(address, tensors(arguments)):
-                return None
-            if len(outputs := self._positions(set(self._expected))) != 1:
-                raise BadInput(f"the kernel writes to {len(outputs)} arguments, so its reference must return a dict")
-            result = {self.names[outputs[0]]: result}
-        if result is None:
-            return None
-        if not isinstance(result, Mapping):
-            raise BadInput(f"a reference must return a dict of tensors, a tensor or None, not {result!r:.60}")
-        for name, value in result.items():
-            if len(targets := tensors(arguments.get(name))) != 1 or not isinstance(value, torch.Tensor):
-                raise BadInput(f"the reference's {name!r} must be a tensor, and the name of a tensor argument")
-            if value.numel() != targets[0].numel():
-                shapes = f"{tuple(value.shape)}, but the argument {tuple(targets[0].shape)}"
-                raise BadInput(f"the reference's {name!r} has the shape {shapes}")
-        # Cloned first, as one value may be a view of another's target.
-        for name, value in {name: value.clone() for name, value in result.items()}.items():
-            (target,) = tensors(arguments[name])
-            target.copy_(value.reshape(target.shape))
-        return list(result)
+    def _expectation(self, value: torch.Tensor, before: torch.Tensor, is_sum: bool) -> Expectation:
+        dtypes = [each.dtype for each in tensors(self.inputs)]
+        return Expectation(value, before, dtypes, self._recording.atol, self._recording.rtol, is_sum)
+
+    def _derive(self, arguments: Mapping[str, Any]) -> Buffers:
+        derived: Buffers = {}
+        for name, function in self._recording.compare.items():
+            for tensor in tensors(arguments.get(name)):
+                if sum(address(each) == address(tensor) for each in tensors(arguments)) > 1:
+                    raise BadInput(f"`compare` cannot take {name}, as another argument shares its memory")
+                if function is not None:
+                    derived[name] = torch.as_tensor(function(tensor.clone()))
+        return derived
 
     def _named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))
@@ -143,7 +144,8 @@ class RecordedCase(Case):
     def _buffers(self, values: Sequence[Any]) -> Buffers:
         return buffers(self._named(values))
 
-    def _buffers_of(self, arguments: Sequence[str]) -> list[str]:
+    def _buffers_of(self, *groups: Iterable[str]) -> list[str]:
+        arguments = (name for group in groups for name in group)
         wanted = {address(each) for name in arguments for each in tensors(self._named(self.inputs).get(name))}
         return [name for name, each in self._buffers(self.inputs).items() if address(each) in wanted]
 

@@ -73,7 +73,7 @@ def gather(folder: Path) -> Findings:
     recorded = [_merged(group) for group in buckets.values()]
     covered = {key[:2] for key in buckets}
     missed = {
-        (each.kernel, each.bucket): each
+        (each.kernel, each.bucket or each.reason): each
         for each in found
         if isinstance(each, Missed) and (each.kernel, each.bucket) not in covered
     }
@@ -82,8 +82,9 @@ def gather(folder: Path) -> Findings:
 
 
 def _merged(group: list[Recorded]) -> Recorded:
-    largest = max(group, key=lambda each: each.elements)
-    ordered = [largest, *(each for each in group if each is not largest)][: entries.MOST_LAUNCHES_PER_BUCKET]
+    largest = max(group, key=lambda each: (each.elements.bit_length(), each.varied, each.elements))
+    others = sorted((each for each in group if each is not largest), key=lambda each: -each.varied)
+    ordered = [largest, *others][: entries.MOST_LAUNCHES_PER_BUCKET]
     return dataclasses.replace(largest, launches=tuple(each.launches[0] for each in ordered))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from tiletune.client import watching
 from tiletune.client.declaration import Tunable
@@ -25,6 +25,12 @@ from tiletune.tuner.launches import entries
 MOST_BUCKETS_PER_KERNEL = 256
 # Triton specialises on multiples of 16, and masks matter for sizes that a tile does not divide.
 _ALIGNMENT, _WIDE_TILE = 16, 256
+_SAMPLED_PER_DIMENSION = 61
+
+
+class _Sample(NamedTuple):
+    elements: int
+    varied: int
 
 
 def start(folder: str) -> None:
@@ -36,8 +42,9 @@ def start(folder: str) -> None:
 class Recorder(watching.Observer):
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.RLock()
-        self._sizes: dict[Hashable, dict[Hashable, int]] = defaultdict(dict)
-        """Of each bucket, the elements of each kind of launch that was recorded."""
+        self._samples: dict[Hashable, dict[Hashable, _Sample]] = defaultdict(dict)
+        """Of each bucket, the best recorded launch of each kind."""
+        self._namesakes: dict[Hashable, object] = {}
         self._buckets: Counter[str] = Counter()
         self._noted: set[str] = set()
         self._has_installed, self._unasked = False, set[Decorated]()
@@ -50,8 +57,8 @@ class Recorder(watching.Observer):
             self._unasked.add(kernel)
 
     def settled(self, tunable: Tunable, shape: Shape) -> None:
-        if (tunable, (bucket := canonical(tunable.spec.bucket(shape)))) not in self._sizes:
-            self._sizes[tunable, bucket] = {}
+        if (tunable, (bucket := canonical(tunable.spec.bucket(shape)))) not in self._samples:
+            self._samples[tunable, bucket] = {}
             self._note(entries.LookedUp(tunable.name, dict(shape)))
 
     def launching(self, launch: Launch) -> None:
@@ -77,23 +84,41 @@ class Recorder(watching.Observer):
         from tiletune.tuner.nests import tensors
 
         kernel, device = launch.kernel, probe()
-        if (place := (kernel.spec, kernel.build, device, bucket)) not in self._sizes:
+        if not self._is_sole_owner(kernel):
+            reason = "another kernel has this name, and other keys or configs; give each a `name`"
+            return self._note(entries.Missed(kernel.name, {}, reason))
+        if (place := (kernel.spec, kernel.build, device, bucket)) not in self._samples:
             if self._buckets[kernel.name] >= MOST_BUCKETS_PER_KERNEL:
                 reason = f"only its first {MOST_BUCKETS_PER_KERNEL} shapes are recorded; list its sizes in `ranged`"
                 return self._note(entries.Missed(kernel.name, {}, reason))
             self._buckets[kernel.name] += 1
-        sizes, elements = self._sizes[place], sum(each.numel() for each in tensors(launch.arguments))
+        samples, passed = self._samples[place], tensors(launch.arguments)
+        elements, floats = sum(each.numel() for each in passed), [each for each in passed if each.is_floating_point()]
         kind = _kind(launch), elements.bit_length()
-        # The first launches are often a warm-up on toy sizes, so a much larger one is always taken.
-        if kind in sizes or (len(sizes) >= entries.MOST_LAUNCHES_PER_BUCKET and elements < 2 * max(sizes.values())):
+        # The first launches are often a warm-up on toy sizes or on zeros, so a larger or livelier one is always taken.
+        if kind in samples:
+            needed = samples[kind].varied + 1
+        elif len(samples) < entries.MOST_LAUNCHES_PER_BUCKET or elements >= 2 * max(samples.values()).elements:
+            needed = 0
+        else:
+            needed = max(each.varied for each in samples.values()) + 1
+        if needed > len(floats) or (varied := sum(map(_is_varied, floats))) < needed:
             return
-        sizes[kind] = elements
-        path = self._folder / f"{entries.file_name(place, kind)}.launch"
+        samples[kind] = _Sample(elements, varied)
+        path = self._folder / f"{entries.file_name(place, kind, varied)}.launch"
         with contextlib.suppress(FileExistsError):  # Another rank has it.
             path.with_suffix(".claim").touch(exist_ok=False)
             files.save(recording.record(launch), path)
             launches, facts = ((launch.shape, path),), (kernel.spec, kernel.build, kernel.check_source, device)
-            entries.write(self._folder, entries.Recorded(*facts, launches, elements, kernel in self._unasked))
+            entries.write(self._folder, entries.Recorded(*facts, launches, elements, varied, kernel in self._unasked))
+
+    def _is_sole_owner(self, kernel: Decorated) -> bool:
+        """Results are filed by name and build, so a namesake would take the first one's place."""
+        if kernel not in self._namesakes:
+            spec = self._namesakes.setdefault(kernel.name, kernel.spec)
+            space = self._namesakes.setdefault((kernel.name, kernel.build), kernel.space)
+            self._namesakes[kernel] = (spec, space) == (kernel.spec, kernel.space)
+        return bool(self._namesakes[kernel])
 
     def _note(self, entry: entries.Entry) -> None:
         if repr(entry) not in self._noted:
@@ -112,6 +137,15 @@ def _kind(launch: Launch) -> Hashable:
         *map(as_scalar, constants),
         *(_specialisation(launch.arguments.get(name)) for name in kernel.variables),
     )
+
+
+def _is_varied(tensor: Any) -> bool:
+    """Judged by a few elements, as it may be asked on every launch."""
+    sample = tensor.detach()
+    for _ in range(sample.dim()):
+        sample = sample[:: len(sample) // _SAMPLED_PER_DIMENSION + 1].movedim(0, -1)
+    values = sample.float().nan_to_num(0, 0, 0)
+    return bool(values.numel() and values.min() != values.max())
 
 
 def _specialisation(value: Any) -> Hashable:

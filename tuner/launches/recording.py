@@ -40,6 +40,7 @@ class Recording:
     zeroed: Sequence[str]
     restored: Sequence[str]
     reference: Callable[[dict[str, Any]], Any] | None
+    compare: Mapping[str, Callable[[torch.Tensor], Any] | None]
     atol: float | None
     rtol: float | None
 
@@ -70,8 +71,17 @@ def record(launch: Launch) -> Recording:
         variants.setdefault(canonical(survivor.values), _variant(launch, survivor))
     arguments = {name: _plain(value) for name, value in launch.arguments.items()}
     autotuner, extras = kernel.autotuner, kernel.extras
-    hints = autotuner.reset_to_zero, autotuner.restore_value
-    return Recording(kernel.function, arguments, variants, *hints, extras.reference, extras.atol, extras.rtol)
+    return Recording(
+        kernel.function,
+        arguments,
+        variants,
+        zeroed=autotuner.reset_to_zero,
+        restored=autotuner.restore_value,
+        reference=extras.reference,
+        compare=extras.compare,
+        atol=extras.atol,
+        rtol=extras.rtol,
+    )
 
 
 def _variant(launch: Launch, survivor: Survivor) -> Variant:

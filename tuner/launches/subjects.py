@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 from tiletune.client.decorated.declaration import Decorated
-from tiletune.core.errors import TiletuneError, Unfit
+from tiletune.core.errors import BadInput, TiletuneError, Unfit
 from tiletune.core.values import Config, Shape
 from tiletune.tuner.launches.entries import Recorded
 from tiletune.tuner.launches.recipes import FromFile, FromWorkload
@@ -29,13 +29,27 @@ def workload_subject(kernel: Decorated, shape: Shape, seed: int, new_runner: New
                 raise
             return [_retest(on(shape, seed + 1), new_runner)]
 
-    return Subject(*_survey(on(shape, seed), new_runner), lambda _: kernel.check_source, functools.cache(retests))
+    return _subject(on(shape, seed), kernel.check_source, retests, "on its workload's tensors", new_runner)
 
 
 def recorded_subject(recorded: Recorded, new_runner: NewRunner) -> Subject:
     first, *others = (FromFile(recorded.name, shape, "cold", path) for shape, path in recorded.launches)
-    retests = functools.cache(lambda: [_retest(each, new_runner) for each in others])
-    return Subject(*_survey(first, new_runner), lambda _: recorded.check_source, retests)
+    inputs = f"on recorded tensors of about 2^{recorded.elements.bit_length() // 2 * 2} elements"
+    return _subject(
+        first, recorded.check_source, lambda: [_retest(each, new_runner) for each in others], inputs, new_runner
+    )
+
+
+def _subject(
+    first: FromFile | FromWorkload, check: str, retests: Callable[[], list[Retest]], inputs: str, new_runner: NewRunner
+) -> Subject:
+    (recipe, configs), others = _survey(first, new_runner), functools.cache(retests)
+    if not new_runner(recipe).is_telling() and not any(new_runner(each.recipe).is_telling() for each in others()):
+        raise BadInput(
+            f"{recipe} changes no tensor, or writes only zeros and NaNs, so a wrong config would pass; launch it on "
+            "real data, and with integer outputs that do not hold the result already"
+        )
+    return Subject(recipe, configs, lambda _: check, others, inputs=inputs)
 
 
 def _survey(recipe: FromFile | FromWorkload, new_runner: NewRunner) -> tuple[Recipe, list[Config]]:
