@@ -117,10 +117,13 @@ def test_a_workload_that_launches_another_shape_fails(tuner, store):
     assert not store.list_trials(0, 1)
 
 
-def test_an_output_that_holds_the_answer_already_hides_no_unwritten_element(tune_recorded, store, device):
-    x = torch.randn(N, device=device)
-    tune_recorded(lambda: toys.launch(toys.variant("stale", "partial"), x, 2 * x))
-    assert "holds nan" in verdicts(store)["partial"].reason
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bool])
+def test_an_output_that_holds_the_answer_already_hides_no_unwritten_element(tune_recorded, store, device, dtype):
+    x = torch.zeros(N, device=device)
+    kernel = autotune({"BLOCK": [256], "FAULT": ["none", "partial"]}, [])(toys.only_store)
+    x[: N // 2] = 7
+    tune_recorded(lambda: toys.launch(kernel, x, (2 * x).to(dtype)))
+    assert f"at element {N - 1}," in verdicts(store)["partial"].reason
 
 
 def test_small_results_are_checked_as_closely_as_large_ones(tune_recorded, device):

@@ -35,6 +35,13 @@ def double(x_ptr, out_ptr, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = "none",
 
 
 @triton.jit
+def only_store(x_ptr, out_ptr, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    result = (2 * tl.load(x_ptr + offsets, offsets < n)).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + offsets, result, offsets < (n - 1 if FAULT == "partial" else n))
+
+
+@triton.jit
 def double_tiles(source, target, BLOCK: tl.constexpr):
     start = tl.program_id(0) * BLOCK
     target.store([start], 2 * source.load([start]))

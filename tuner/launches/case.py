@@ -13,11 +13,12 @@ from tiletune.tuner.launches.buffers import Buffers, bits, buffers
 from tiletune.tuner.launches.expectation import Expectation
 from tiletune.tuner.launches.recording import Recording
 from tiletune.tuner.launches.references import deliver
+from tiletune.tuner.launches.stores import is_never_read
 from tiletune.tuner.nests import tensors
 
 # Harmless if it turns out to be read, which a NaN is not: a kernel may make an index of it, or loop on it.
 _MARKER = 0.75
-_NAN_BITS = -1
+_INTEGER_MARKER, _NAN_BITS = -107, -1
 
 
 class RecordedCase(Case):
@@ -100,8 +101,10 @@ class RecordedCase(Case):
         return found
 
     def _poison(self, name: str, start: torch.Tensor) -> bool:
-        """Puts NaN where the launch writes without reading, as that memory may hold the right answer by chance."""
-        if not start.is_floating_point():
+        """Spoils what the launch writes without reading, as that memory may hold the right answer by chance."""
+        is_float, users = start.is_floating_point(), [self.names[each] for each in self._positions({name})]
+        # An integer that is read may be an index or a lock, so no marker is harmless there.
+        if not is_float and not all(is_never_read(self._recording.function, each) for each in users):
             return False
         result = self._run_default(self.scratch, marked=name)[name]
         if not (written := bits(result) != _marker_bits(result)).any():
@@ -110,7 +113,7 @@ class RecordedCase(Case):
         # Elsewhere the marker is left, which is no difference that the launch made.
         bits(result).copy_(torch.where(written, bits(result), bits(expected)))
         known, original = self._expected, start.clone()
-        bits(start).masked_fill_(written, _NAN_BITS)
+        bits(start).copy_(torch.where(written, _NAN_BITS if is_float else bits(expected) ^ 1, bits(start)))
         self._expect({each: known[each].value for each in known} | {name: expected})
         if not self.difference(None):
             self._run_default(self.scratch)  # A sum may hide the marker, but not a NaN.
@@ -155,7 +158,7 @@ class RecordedCase(Case):
 
 
 def _marker_bits(like: torch.Tensor) -> int:
-    return int(bits(torch.tensor([_MARKER]).to(like.dtype)))
+    return int(bits(torch.tensor([_MARKER]).to(like.dtype))) if like.is_floating_point() else _INTEGER_MARKER
 
 
 def _lend_scratch_memory() -> None:

@@ -47,7 +47,7 @@ def _subject(
     if not new_runner(recipe).is_telling() and not any(new_runner(each.recipe).is_telling() for each in others()):
         raise BadInput(
             f"{recipe} changes no tensor, or writes only zeros and NaNs, so a wrong config would pass; launch it on "
-            "real data, and with integer outputs that do not hold the result already"
+            "real data"
         )
     return Subject(recipe, configs, lambda _: check, others, inputs=inputs)
 
