@@ -55,7 +55,7 @@ class ScriptedTuner:
         held = finals({**DEFAULT, "mark": new_id()})
         winner = self._results.add_finals(problem, run, held)
         print(*(trial.id for trial in held.trials), file=self._journal, flush=True)
-        return SimpleNamespace(winner=winner)
+        return SimpleNamespace(winner=winner, disagreement=None)
 
     def rest(self):
         pass
@@ -65,9 +65,7 @@ def main(url, seed, journal):
     random.seed(seed)
     stop, own = threading.Event(), offer()
     (spec,) = own.specs
-    tunable = SimpleNamespace(
-        name=spec.name, spec=spec, axes=spec.axes, build=own.builds[spec.name], check_shape=lambda shape: None
-    )
+    tunable = SimpleNamespace(name=spec.name, spec=spec, build=own.builds[spec.name])
     with Path(journal).open("a") as lines:
         remote = Stuttering(url, stop, Path(journal).with_suffix(".closing"))
         worker = Worker(remote, lambda results: ScriptedTuner(results, own, lines), stop, trial_seconds=1)
