@@ -15,7 +15,7 @@ from tiletune.cli.tune_report import Failure, Report, Work
 from tiletune.client.declaration import Tunable
 from tiletune.client.registry import Declared, is_for_workers
 from tiletune.core import grids
-from tiletune.core.errors import BadInput, TiletuneError, Unavailable
+from tiletune.core.errors import BadInput, NotFound, TiletuneError, Unavailable
 from tiletune.core.names import full_name
 from tiletune.core.values import canonical, describe
 from tiletune.tuner.processes import start_fork_server
@@ -104,7 +104,10 @@ def _work(
     if kernel is None and (suite is None or file is not None):
         names = ", ".join(name for name, each in tunables.items() if is_for_workers(each))
         raise BadInput(f"name a kernel ({names}), a suite with --suite, or a program with --run")
-    chosen = [tunables[full_name(kernel, tunables)]] if kernel else list(tunables.values())
+    try:
+        chosen = [tunables[full_name(kernel, tunables)]] if kernel else list(tunables.values())
+    except NotFound as error:
+        raise NotFound(f"{error}; for one of your own, name its module with --kernels") from error
     suites = sorted({name for tunable in chosen for name in tunable.suites})
     if suite is not None and suite not in suites:
         raise BadInput(f"unknown suite {suite!r}; known suites: {', '.join(suites) or 'none'}")

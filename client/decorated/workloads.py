@@ -37,9 +37,11 @@ def run_workload(kernel: Decorated, axes: Mapping[str, Any], device: Any) -> Non
 
     workload = check_given(kernel, axes)
     values = {name: None if value == "none" else value for name, value in axes.items()} | {"device": device}
+    parameters = inspect.signature(workload).parameters
     if isinstance(dtype := getattr(torch, str(axes.get(DTYPE.name)), None), torch.dtype):
         values[DTYPE.name] = dtype
-    parameters = inspect.signature(workload).parameters
+    elif DTYPE.name in parameters and values.get(DTYPE.name) is not None:
+        raise BadInput(f"axis 'dtype' must be one of torch's, such as bfloat16, not {axes[DTYPE.name]!r}")
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     with torch.enable_grad():
         workload(**{name: value for name, value in values.items() if takes_all or name in parameters})

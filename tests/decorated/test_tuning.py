@@ -112,6 +112,8 @@ def test_a_workload_that_launches_another_shape_fails(tuner, store):
         tuner.tune(toys.STUBBORN.declaration, SHAPE, Options())
     with pytest.raises(BadInput, match="missing axis 'dtype'"):
         tuner.workload_shape(toys.STUBBORN.declaration, {"n": 64})
+    with pytest.raises(BadInput, match="one of torch's"):
+        tuner.workload_shape(toys.STUBBORN.declaration, {"n": 64, "dtype": "float33"})
     with pytest.raises(BadInput, match=r"no workload.*tune --run"):
         tuner.tune(autotune({"BLOCK": [1, 2]}, ["n"])(toys.double).declaration, SHAPE, Options())
     assert not store.list_trials(0, 1)
