@@ -41,7 +41,7 @@ run_step() {
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
     end_to_end | routing_and_swiglu | blocksparse | attention | tuning_speed | client_cost)
       timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
-    launch_cost | first_launch | fused_moe) timeout 590 "$python" -m benchmarks.own_kernels "$1" "$output" ;;
+    launch_cost | first_launch | fused_moe) timeout 1260 "$python" -m benchmarks.own_kernels "$1" "$output" ;;
     *) echo "unknown step $1" && false ;;
   esac
 }

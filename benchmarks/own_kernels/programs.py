@@ -14,7 +14,7 @@ from tiletune.core.records import Status
 from tiletune.core.values import describe
 from tiletune.store import Store
 
-SECONDS = 570 if ON_GPU else 1800
+SECONDS = 1200 if ON_GPU else 1800
 MOST_TRIALS = 100_000
 
 
