@@ -17,7 +17,7 @@ from tiletune.client.registry import Declared, is_for_workers
 from tiletune.core import grids
 from tiletune.core.errors import BadInput, NotFound, TiletuneError, Unavailable
 from tiletune.core.names import full_name
-from tiletune.core.values import canonical, describe
+from tiletune.core.values import canonical
 from tiletune.tuner.processes import start_fork_server
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES
 from tiletune.tuner.shapes import valid_shape
@@ -131,9 +131,10 @@ def _work(
 def _tune_all(tuner: "Tuner", work: list[Work], settings: "Options", report: Report) -> None:
     from tiletune.cli.progress import ProgressBar
 
+    report.kernels = {kernel.name for kernel, _ in work}
     with ProgressBar(len(work)) as bar:
         for kernel, shape in work:
-            bar.begin(f"{kernel.name} {describe(kernel.spec.brief(shape))}")
+            bar.begin(report.title(kernel.spec, shape))
             try:
                 report.results.append((kernel.spec, tuner.tune(kernel, shape, settings, bar)))
             except TiletuneError as error:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tiletune.cli.output import microseconds, print_json, print_table, say
 from tiletune.client.registry import Declared
 from tiletune.core.errors import BadInput, TiletuneError, some_of
+from tiletune.core.names import short_name
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape, describe
 from tiletune.tuner.launches.entries import Recorded
@@ -24,6 +25,8 @@ class Failure(NamedTuple):
 
 @dataclass
 class Report:
+    kernels: set[str] = field(default_factory=set)
+    """The names of all that are tuned."""
     results: list[tuple[KernelSpec, "Outcome"]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -36,6 +39,10 @@ class Report:
             return 2
         return int(bool(self.failures or (self.program and self.program["exit_code"])))
 
+    def title(self, spec: KernelSpec, shape: Shape) -> str:
+        """A library's full names would leave a line no room for the rest."""
+        return f"{short_name(spec.name, self.kernels)} {describe(spec.brief(shape))}"
+
     def show(self, device: str, as_json: bool) -> None:
         entries = [_entry(outcome) for _, outcome in self.results]
         if as_json:
@@ -43,7 +50,8 @@ class Report:
             program = {"program": self.program} if self.program else {}
             print_json({"device": device, "results": entries, "failures": failed, **program})
         elif entries:
-            rows = [_row(spec, entry) for (spec, _), entry in zip(self.results, entries, strict=True)]
+            titles = [self.title(spec, outcome.winner.problem.shape) for spec, outcome in self.results]
+            rows = [_row(title, entry) for title, entry in zip(titles, entries, strict=True)]
             print_table(("shape", "default µs", "best µs", "speed-up", "trials", "best config"), rows, device)
         if unreferenced := sorted({entry["kernel"] for entry in entries if entry["checked_against"] == "default"}):
             say(f"Checked against the default config's result, as they have no reference: {some_of(unreferenced)}.")
@@ -55,9 +63,9 @@ class Report:
             say(f"error: {failure.error}")
 
 
-def _row(spec: KernelSpec, entry: dict[str, Any]) -> tuple[str, ...]:
+def _row(title: str, entry: dict[str, Any]) -> tuple[str, ...]:
     return (
-        f"{spec.name} {describe(spec.brief(entry['shape']))}",
+        title,
         microseconds(entry["default_time_us"]),
         microseconds(entry["time_us"]),
         f"{entry['speedup']:.2f}x" if entry["speedup"] else "",

@@ -102,6 +102,7 @@ def test_an_unedited_server_is_recorded_until_it_is_interrupted(tmp_path):
         "needs_install": ["library.kernel"],
         "left_to_triton": ["library.special"],
     }
+    assert "\n[1/2] kernel n=200 dtype=float32\n" in messages
     assert "on stdout" in messages and "until it calls tiletune.client.install()" in messages
     assert (tmp_path / "runs").read_text() == "sum 600.0 kept\n"
     assert not list(temporary.glob("tiletune-*/"))
