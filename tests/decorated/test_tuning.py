@@ -171,12 +171,20 @@ def test_a_bucket_is_tuned_on_its_largest_launch_and_checked_on_the_others(tune_
 
 
 @pytest.mark.parametrize(
-    ("reference", "message"),
-    [(lambda args: {"y": args["x_ptr"]}, "name of a tensor argument"), (lambda args: args["typo"], "KeyError: 'typo'")],
+    ("options", "message"),
+    [
+        ({"reference": lambda args: {"y": args["x_ptr"]}}, "name of a tensor argument"),
+        ({"reference": lambda args: args["typo"]}, "KeyError: 'typo'"),
+        ({"reference": lambda args: None}, "the reference gives no result"),
+        ({"reference": lambda args: {}}, "the reference gives no result"),
+        ({"compare": {"out_ptr": lambda out: None}}, "`compare` must make one tensor of out_ptr"),
+        ({"compare": {"out_ptr": None}}, "changes no tensor that is checked"),
+    ],
 )
-def test_a_mistake_in_a_reference_is_named(tune_recorded, device, reference, message):
+def test_a_mistake_in_a_check_is_named(tune_recorded, device, options, message):
+    x, out = torch.ones(8, device=device), torch.zeros(8, device=device)
     with pytest.raises(TiletuneError, match=message):
-        tune_recorded(lambda: toys.launch(toys.variant("mistaken", reference=reference), torch.ones(8, device=device)))
+        tune_recorded(lambda: toys.launch(toys.variant("mistaken", **options), x, out))
 
 
 def test_atomic_configs_start_from_zero_although_the_default_overwrites(tune_recorded, device):
@@ -190,6 +198,44 @@ def test_a_warm_up_on_zeros_proves_nothing_and_an_empty_launch_does_no_harm(tune
         tune_recorded(lambda: toys.launch(kernel, zeros, zeros.clone()))
     inputs = [zeros, zeros[:0], torch.randn(N, device=device)]
     assert tune_recorded(lambda: [toys.launch(kernel, x, x * 0) for x in inputs]).statuses == {"ok": 2, "wrong": 1}
+
+
+def tune_largest(tune_recorded, what, launches, **options):
+    kernel = autotune({"BLOCK": [64, 16]}, ["n"], **options)(toys.largest)
+    return tune_recorded(lambda: [kernel[(1,)](*tensors, 64, WHAT=what) for tensors in launches])
+
+
+@pytest.mark.parametrize("blank", ["integers", "indices", "floats beside a dirty output"])
+def test_real_data_is_recorded_after_a_warm_up_on_blank(tune_recorded, device, blank):
+    real, out = torch.arange(64, device=device), torch.zeros(2, device=device)
+    launches = {
+        "integers": [(real * 0, None, out.long()), (real, None, out.long())],
+        "indices": [(real.float(), real * 0, out.clone()), (real.float(), real, out)],
+    }.get(blank, [(real * 0.0, None, torch.randn_like(out)), (real.float(), None, out)])
+    assert tune_largest(tune_recorded, "one more", launches).statuses == {"ok": 1, "wrong": 1}
+
+
+@pytest.mark.parametrize(
+    ("what", "fill", "dtype", "out_dtype"),
+    [
+        ("value", 0, torch.int32, torch.int32),
+        ("one more", 0, torch.float32, torch.float32),
+        ("place", 1, torch.float32, torch.int32),
+    ],
+)
+def test_zeros_that_are_read_or_written_prove_nothing_in_any_dtype(tune_recorded, device, what, fill, dtype, out_dtype):
+    x, out = torch.full((64,), fill, dtype=dtype, device=device), torch.zeros(2, dtype=out_dtype, device=device)
+    with pytest.raises(BadInput, match="only zeros and NaNs"):
+        tune_largest(tune_recorded, what, [(x, None, out)])
+
+
+@pytest.mark.parametrize(
+    "reference", [lambda args: args["x_ptr"][-2:], lambda args: args["out_ptr"].fill_(9)], ids=["input", "output"]
+)
+def test_a_reference_may_return_a_view_of_an_argument(tune_recorded, device, reference):
+    x, out = torch.arange(64.0, device=device).clamp(max=40) - 31, torch.zeros(2, device=device)
+    outcome = tune_largest(tune_recorded, "value", [(x, None, out)], reference=reference)
+    assert (outcome.statuses, outcome.winner.config["BLOCK"]) == ({"ok": 1, "wrong": 1}, 64)
 
 
 def test_a_later_run_checks_the_winner_again_and_measures_other_sizes_anew(tune_recorded, device):

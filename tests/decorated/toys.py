@@ -42,6 +42,16 @@ def only_store(x_ptr, out_ptr, n, BLOCK: tl.constexpr, FAULT: tl.constexpr):
 
 
 @triton.jit
+def largest(x_ptr, index_ptr, out_ptr, n, BLOCK: tl.constexpr, WHAT: tl.constexpr):
+    """A block below `n` is wrong, which zeros do not show."""
+    offsets = tl.arange(0, BLOCK)
+    places = offsets if index_ptr is None else tl.load(index_ptr + offsets, offsets < n, 0)
+    values = tl.load(x_ptr + places, offsets < n, 0)
+    result = tl.argmax(values, 0) if WHAT == "place" else tl.max(values) + (WHAT == "one more")
+    tl.store(out_ptr + tl.arange(0, 2), result)
+
+
+@triton.jit
 def double_tiles(source, target, BLOCK: tl.constexpr):
     start = tl.program_id(0) * BLOCK
     target.store([start], 2 * source.load([start]))

@@ -12,7 +12,7 @@ from tiletune.tuner.inputs import address, copy_inputs, restore
 from tiletune.tuner.launches.buffers import Buffers, bits, buffers
 from tiletune.tuner.launches.expectation import Expectation
 from tiletune.tuner.launches.recording import Recording
-from tiletune.tuner.launches.references import deliver
+from tiletune.tuner.launches.references import apply_compare, deliver
 from tiletune.tuner.launches.stores import is_never_read
 from tiletune.tuner.nests import tensors
 
@@ -46,10 +46,12 @@ class RecordedCase(Case):
         overwritten = {name for name in starts if name not in declared and self._poison(name, starts[name])}
         self._outputs = set(self._expected)
         self.run_reference()
-        has_input = any(each.is_floating_point() for name, each in starts.items() if name not in overwritten)
-        checks = [*self._expected.values(), *self._derived.values()]
-        self.is_telling = any(each.is_telling or not has_input for each in checks)
         writable = {*self._outputs, *declared, *self._expected}
+        # Without a float to compute from, zeros may be all that the kernel ever writes.
+        may_clear = not any(each.is_floating_point() for name, each in starts.items() if name not in overwritten)
+        shows = any(each.is_telling or may_clear for each in (*self._expected.values(), *self._derived.values()))
+        data = [each for name, each in starts.items() if name not in writable and each.numel() > 1]
+        self.is_telling = shows and (not data or any(bits(each).any() for each in data))
         self.may_change = self._positions(writable)
         return self._positions(writable - overwritten)
 
@@ -60,13 +62,13 @@ class RecordedCase(Case):
         if reference is None:
             self._run_default(copy)
         else:
-            outputs = [self.names[position] for position in self._positions(self._outputs)]
+            unchecked = self._buffers_of(name for name, each in self._recording.compare.items() if each is None)
+            outputs = [self.names[position] for position in self._positions(self._outputs.difference(unchecked))]
             with torch.no_grad():
-                named = deliver(reference(dict(arguments)), arguments, outputs)
-        before, after = self._buffers(self.inputs), buffers(arguments)
-        compared = {name for name in after if not torch.equal(bits(after[name]), bits(before[name]))}
-        compared |= self._outputs if named is None else {*self._buffers_of(named)}
-        derived = self._buffers_of(self._recording.compare)
+                result = reference(dict(arguments))
+                named = deliver(result, arguments, outputs, has_written=bool(self._changed(copy)))
+        after, derived = buffers(arguments), self._buffers_of(self._recording.compare)
+        compared = {*self._changed(copy), *(self._outputs if named is None else self._buffers_of(named))}
         self._expect({name: after[name] for name in after if name in compared and name not in derived})
         starts = self._derive(self._named(self.inputs))
         self._derived = {
@@ -88,8 +90,12 @@ class RecordedCase(Case):
         return f"it wrote to {self.names[position]}, which is no output; list it in `restore_value` if it is scratch"
 
     def _written_by_default(self, copy: Sequence[Any]) -> Buffers:
-        before, after = self._buffers(self.inputs), self._run_default(copy)
-        return {name: each.clone() for name, each in after.items() if not torch.equal(bits(each), bits(before[name]))}
+        self._run_default(copy)
+        return {name: each.clone() for name, each in self._changed(copy).items()}
+
+    def _changed(self, copy: Sequence[Any]) -> Buffers:
+        before, after = self._buffers(self.inputs), self._buffers(copy)
+        return {name: each for name, each in after.items() if not torch.equal(bits(each), bits(before[name]))}
 
     def _run_default(self, copy: Sequence[Any], marked: str | None = None) -> Buffers:
         assert self._default is not None
@@ -138,7 +144,7 @@ class RecordedCase(Case):
                 if sum(address(each) == address(tensor) for each in tensors(arguments)) > 1:
                     raise BadInput(f"`compare` cannot take {name}, as another argument shares its memory")
                 if function is not None:
-                    derived[name] = torch.as_tensor(function(tensor.clone()))
+                    derived[name] = apply_compare(name, function, tensor)
         return derived
 
     def _named(self, values: Sequence[Any]) -> dict[str, Any]:

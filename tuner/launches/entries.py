@@ -25,8 +25,8 @@ class Recorded:
     launches: tuple[tuple[Shape, Path], ...]
     elements: int
     """In the tensors of the first."""
-    varied: int
-    """How many of its tensors hold more than one finite value."""
+    varied: frozenset[int]
+    """Which of its tensors hold real data."""
     needs_install: bool
     """The program left it to `triton.autotune`."""
 

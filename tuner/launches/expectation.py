@@ -44,7 +44,7 @@ class Expectation:
         """Zeros and NaNs come out of a wrong config too."""
         if self.value.is_floating_point():
             return self._typical > 0
-        return not torch.equal(self.value, self._before)
+        return bool(((self.value != self._before) & (self.value != 0)).any())
 
     def difference(self, found: torch.Tensor) -> str | None:
         if found.shape != self.value.shape:

@@ -82,8 +82,10 @@ def gather(folder: Path) -> Findings:
 
 
 def _merged(group: list[Recorded]) -> Recorded:
-    largest = max(group, key=lambda each: (each.elements.bit_length(), each.varied, each.elements))
-    others = sorted((each for each in group if each is not largest), key=lambda each: -each.varied)
+    # Of equals the last, as a warm-up comes first.
+    largest = max(reversed(group), key=lambda each: (each.elements.bit_length(), len(each.varied), each.elements))
+    others = [each for each in group if each is not largest]
+    others.sort(key=lambda each: (len(each.varied - largest.varied), len(each.varied)), reverse=True)
     ordered = [largest, *others][: entries.MOST_LAUNCHES_PER_BUCKET]
     return dataclasses.replace(largest, launches=tuple(each.launches[0] for each in ordered))
 

@@ -10,27 +10,19 @@ from collections.abc import Hashable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from tiletune.client import watching
 from tiletune.client.declaration import Tunable
 from tiletune.client.decorated import takeover
 from tiletune.client.decorated.declaration import Decorated
 from tiletune.client.decorated.launch import Launch
-from tiletune.client.decorated.space import as_scalar
 from tiletune.client.probe import is_capturing, probe
 from tiletune.core.values import Shape, canonical
 from tiletune.tuner.launches import entries
+from tiletune.tuner.launches.samples import Sample, worth_recording
 
 MOST_BUCKETS_PER_KERNEL = 256
-# Triton specialises on multiples of 16, and masks matter for sizes that a tile does not divide.
-_ALIGNMENT, _WIDE_TILE = 16, 256
-_SAMPLED_PER_DIMENSION = 61
-
-
-class _Sample(NamedTuple):
-    elements: int
-    varied: int
 
 
 def start(folder: str) -> None:
@@ -42,8 +34,8 @@ def start(folder: str) -> None:
 class Recorder(watching.Observer):
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder, threading.RLock()
-        self._samples: dict[Hashable, dict[Hashable, _Sample]] = defaultdict(dict)
-        """Of each bucket, the best recorded launch of each kind."""
+        self._samples: dict[Hashable, list[Sample]] = defaultdict(list)
+        """The recorded launches of each bucket."""
         self._namesakes: dict[Hashable, object] = {}
         self._buckets: Counter[str] = Counter()
         self._noted: set[str] = set()
@@ -58,7 +50,7 @@ class Recorder(watching.Observer):
 
     def settled(self, tunable: Tunable, shape: Shape) -> None:
         if (tunable, (bucket := canonical(tunable.spec.bucket(shape)))) not in self._samples:
-            self._samples[tunable, bucket] = {}
+            self._samples[tunable, bucket] = []
             self._note(entries.LookedUp(tunable.name, dict(shape)))
 
     def launching(self, launch: Launch) -> None:
@@ -81,7 +73,6 @@ class Recorder(watching.Observer):
 
     def _record(self, launch: Launch, bucket: str) -> None:
         from tiletune.tuner.launches import files, recording
-        from tiletune.tuner.nests import tensors
 
         kernel, device = launch.kernel, probe()
         if not self._is_sole_owner(kernel):
@@ -92,20 +83,12 @@ class Recorder(watching.Observer):
                 reason = f"only its first {MOST_BUCKETS_PER_KERNEL} shapes are recorded; list its sizes in `ranged`"
                 return self._note(entries.Missed(kernel.name, {}, reason))
             self._buckets[kernel.name] += 1
-        samples, passed = self._samples[place], tensors(launch.arguments)
-        elements, floats = sum(each.numel() for each in passed), [each for each in passed if each.is_floating_point()]
-        kind = _kind(launch), elements.bit_length()
-        # The first launches are often a warm-up on toy sizes or on zeros, so a larger or livelier one is always taken.
-        if kind in samples:
-            needed = samples[kind].varied + 1
-        elif len(samples) < entries.MOST_LAUNCHES_PER_BUCKET or elements >= 2 * max(samples.values()).elements:
-            needed = 0
-        else:
-            needed = max(each.varied for each in samples.values()) + 1
-        if needed > len(floats) or (varied := sum(map(_is_varied, floats))) < needed:
+        samples = self._samples[place]
+        if (sample := worth_recording(launch, samples)) is None:
             return
-        samples[kind] = _Sample(elements, varied)
-        path = self._folder / f"{entries.file_name(place, kind, varied)}.launch"
+        samples.append(sample)
+        kind, elements, varied = sample
+        path = self._folder / f"{entries.file_name(place, kind, sorted(varied))}.launch"
         with contextlib.suppress(FileExistsError):  # Another rank has it.
             path.with_suffix(".claim").touch(exist_ok=False)
             files.save(recording.record(launch), path)
@@ -125,33 +108,6 @@ class Recorder(watching.Observer):
             self._noted.add(repr(entry))
             with contextlib.suppress(OSError):  # A process may outlive the folder.
                 entries.write(self._folder, entry)
-
-
-def _kind(launch: Launch) -> Hashable:
-    """Launches of one bucket that differ in this may take other paths through the kernel."""
-    kernel = launch.kernel
-    sizes = (launch.shape[axis.name] for axis in kernel.spec.axes if axis.ranged)
-    constants = (value for name, value in launch.arguments.items() if name not in kernel.variables)
-    return (
-        *(min(size & -size, _WIDE_TILE) for size in sizes),
-        *map(as_scalar, constants),
-        *(_specialisation(launch.arguments.get(name)) for name in kernel.variables),
-    )
-
-
-def _is_varied(tensor: Any) -> bool:
-    """Judged by a few elements, as it may be asked on every launch."""
-    sample = tensor.detach()
-    for _ in range(sample.dim()):
-        sample = sample[:: len(sample) // _SAMPLED_PER_DIMENSION + 1].movedim(0, -1)
-    values = sample.float().nan_to_num(0, 0, 0)
-    return bool(values.numel() and values.min() != values.max())
-
-
-def _specialisation(value: Any) -> Hashable:
-    if hasattr(value, "data_ptr"):
-        return value.data_ptr() % _ALIGNMENT == 0  # type: ignore[no-any-return]
-    return (value == 1, value % _ALIGNMENT == 0) if isinstance(value, int) else None
 
 
 class _TritonFinder:

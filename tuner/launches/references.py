@@ -1,6 +1,6 @@
-"""Reads what a decorated kernel's `reference` returns."""
+"""Reads what a decorated kernel's `reference` and its functions in `compare` return."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,13 @@ from tiletune.tuner.inputs import address
 from tiletune.tuner.nests import tensors
 
 
-def deliver(result: Any, arguments: Mapping[str, Any], outputs: Sequence[str]) -> list[str] | None:
+def deliver(result: Any, arguments: Mapping[str, Any], outputs: Sequence[str], has_written: bool) -> list[str] | None:
     """Copies the result into `arguments`. Returns their names, or None if it wrote to them itself."""
-    if result is None or (isinstance(result, torch.Tensor) and address(result) in map(address, tensors(arguments))):
+    is_view = isinstance(result, torch.Tensor) and address(result) in map(address, tensors(arguments))
+    if (result is None or is_view) and (has_written or not outputs):
         return None
+    if result is None or (isinstance(result, Mapping) and not result):
+        raise BadInput("the reference gives no result; return the expected tensor, or write it to the argument")
     if isinstance(result, torch.Tensor):
         if len(outputs) != 1:
             raise BadInput(f"the kernel writes to {len(outputs)} arguments, so its reference must return a dict")
@@ -25,6 +28,15 @@ def deliver(result: Any, arguments: Mapping[str, Any], outputs: Sequence[str]) -
     for name, value in values.items():
         tensors(arguments[name])[0].copy_(value)
     return list(values)
+
+
+def apply_compare(name: str, function: Callable[[torch.Tensor], Any], output: torch.Tensor) -> torch.Tensor:
+    try:
+        return torch.as_tensor(function(output.clone()))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"`compare` must make one tensor of {name}, but: {error}") from error
 
 
 def _shaped_like(name: str, value: Any, targets: Sequence[torch.Tensor]) -> torch.Tensor:

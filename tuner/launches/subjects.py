@@ -46,8 +46,8 @@ def _subject(
     (recipe, configs), others = _survey(first, new_runner), functools.cache(retests)
     if not new_runner(recipe).is_telling() and not any(new_runner(each.recipe).is_telling() for each in others()):
         raise BadInput(
-            f"{recipe} changes no tensor, or writes only zeros and NaNs, so a wrong config would pass; launch it on "
-            "real data"
+            f"{recipe} changes no tensor that is checked, or reads or writes only zeros and NaNs, so a wrong config "
+            "would pass; launch it on real data"
         )
     return Subject(recipe, configs, lambda _: check, others, inputs=inputs)
 
