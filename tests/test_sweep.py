@@ -219,5 +219,5 @@ def test_a_shared_card_is_flagged(tuner):
     holder = "import sys, torch; torch.zeros(1, device='cuda'); print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
-        assert "shared by 2 processes" in tuner.tune(toys.DOUBLE, SHAPE, Options()).winner.disturbed
+        assert "shared with another process" in tuner.tune(toys.DOUBLE, SHAPE, Options()).winner.disturbed
     assert tuner.tune(toys.DOUBLE, SHAPE, Options()).winner.disturbed is None

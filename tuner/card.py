@@ -56,8 +56,8 @@ class Monitor:
             return None
         with contextlib.suppress(pynvml.NVMLError):
             # Counted, not identified: in a container NVML reports the host's process ids.
-            if (processes := len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle))) > 1:
-                return f"the card is shared by {processes} processes"
+            if len(pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)) > 1:
+                return "the card is shared with another process"
         with contextlib.suppress(pynvml.NVMLError):
             active = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle)
             if reasons := sorted({reason for bit, reason in _THROTTLES.items() if active & bit}):
