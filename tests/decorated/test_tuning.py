@@ -108,7 +108,7 @@ def test_a_workload_decides_the_axes_that_are_left_out_and_may_refuse_odd_sizes(
 
 
 def test_a_workload_that_launches_another_shape_fails(tuner, store):
-    with pytest.raises(BadInput, match=f"asked for n={N} .* only for n=64 "):
+    with pytest.raises(BadInput, match=f"asked for n={N} .* only for n=64 .*; ask for a shape that it can launch"):
         tuner.tune(toys.STUBBORN.declaration, SHAPE, Options())
     with pytest.raises(BadInput, match="missing axis 'dtype'"):
         tuner.workload_shape(toys.STUBBORN.declaration, {"n": 64})

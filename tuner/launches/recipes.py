@@ -70,7 +70,8 @@ class FromWorkload(Recipe):
             others = "; ".join(list(dict.fromkeys(catcher.others))[:3])
             what = f"launched it only for {others}" if others else "did not launch it"
             raise BadInput(
-                f"the workload of {self.kernel} was asked for {describe(self.shape)}, but {what}; correct it"
+                f"the workload of {self.kernel} was asked for {describe(self.shape)}, but {what}; "
+                "ask for a shape that it can launch, or correct the workload"
             )
         return catcher.caught
 
