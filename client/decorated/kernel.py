@@ -137,6 +137,15 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         self._key: Callable[..., Hashable] = lambda *args, **kwargs: None
         self._keys = Keys()
 
+    def _options_of(self, config: Any, passed: dict[str, Any]) -> dict[str, Any]:
+        """Leaves out `num_ctas=1` where nothing reads it: Triton's default would be over a third of a hit's cost."""
+        options, function = config.all_kwargs(), self.declaration.function
+        is_named = "num_ctas" in function.arg_names or "num_ctas" in passed
+        is_watched = config.pre_hook is not None or self._inner is not function or function.pre_run_hooks
+        if options.get("num_ctas") == 1 and not is_named and not is_watched:
+            del options["num_ctas"]
+        return options  # type: ignore[no-any-return]
+
     def _settle_and_run(self, *call: Any) -> Any:
         # After a graph break, Dynamo would compile each function of the lookup. Asking it not to imports it.
         return (torch.compiler.disable(self._settle) if "torch._dynamo" in sys.modules else self._settle)(*call)
@@ -149,7 +158,7 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         if (observer := watching.observer) is not None and not warmup:
             observer.launching(launch)
         for survivor in (candidates := Candidates(launch)):
-            config, options = survivor.config, survivor.config.all_kwargs()
+            config, options = survivor.config, self._options_of(survivor.config, passed)
             if config.pre_hook is not None and not warmup:
                 config.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **options})
             try:

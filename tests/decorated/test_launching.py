@@ -156,6 +156,53 @@ def test_options_and_values_that_json_lacks_name_a_config(device):
     assert (out.item(), kernel.best_config) == (2, configs[1])
 
 
+@pytest.mark.parametrize(("num_ctas", "expected"), [(1, None), (2, 2)])
+def test_only_the_default_cluster_size_is_left_to_triton(monkeypatch, num_ctas, expected):
+    seen, kernel = [], make({"BLOCK": [64, 128], "num_ctas": [num_ctas]})
+    monkeypatch.setitem(vars(toys.double), "run", lambda *args, **options: seen.append(options.get("num_ctas")))
+    for _ in range(2):
+        toys.launch(kernel, torch.ones(8))
+    assert seen == [expected] * 2
+
+
+# The interpreter shows a kernel's own hooks no options.
+@pytest.mark.parametrize(
+    "reader", ["pre_hook", "heuristic", "parameter", pytest.param("pre_run_hook", marks=pytest.mark.gpu)]
+)
+def test_whatever_reads_the_cluster_size_gets_it(device, reader):
+    @triton.jit
+    def plain(out_ptr, BLOCK: tl.constexpr, EVEN: tl.constexpr = None):
+        tl.store(out_ptr, 1)
+
+    @triton.jit
+    def named(out_ptr, BLOCK: tl.constexpr, num_ctas: tl.constexpr = 7):
+        tl.store(out_ptr, num_ctas)
+
+    def read(arguments):
+        seen.append(arguments["num_ctas"])
+
+    if reader == "pre_run_hook":
+        plain.add_pre_run_hook(lambda *args, **options: read(options))
+    function = {"heuristic": triton.heuristics({"EVEN": read})(plain), "parameter": named}.get(reader, plain)
+    kernel = make({**BLOCKS, "pre_hook": [read if reader == "pre_hook" else None]}, [], function)
+    seen, out = [], torch.zeros(1, device=device)
+    for _ in range(2):
+        kernel[(1,)](out)
+    assert (out.item(), seen) == (1, [] if reader == "parameter" else [1, 1])
+
+
+def test_an_option_that_the_config_sets_may_not_be_passed(device):
+    with pytest.raises(TypeError, match="num_ctas"):
+        block_of(make(), device, num_ctas=2)
+
+
+@pytest.mark.gpu
+def test_a_launch_uses_the_binary_of_the_whole_config(device):
+    kernel, x = make(), torch.ones(8, device=device)
+    first, again = (kernel[(1,)](x, x, 8) for _ in range(2))
+    assert first is again and first.hash == toys.double[(1,)](x, x, 8, **kernel.best_config.all_kwargs()).hash
+
+
 def test_heuristics_stack_on_either_side(device):
     choose = triton.heuristics({"FAULT": lambda args: "refused" if args.get("BLOCK") == 64 else "none"})
     assert block_of(make(function=choose(toys.double)), device) == 128
