@@ -122,7 +122,7 @@ class Autotuned(Autotuner):  # type: ignore[misc]
             self.best_config = config
             if config.pre_hook is not None:
                 named = dict(zip(self.arg_names, args, strict=False))
-                config.pre_hook({**named, **kwargs, **options, "grid": grid})
+                config.pre_hook({"num_ctas": config.num_ctas, **named, **kwargs, **options, "grid": grid})
             try:
                 return self._inner.run(*args, **options, **kwargs, grid=grid)
             except Exception as error:  # Arguments that are no keys can call for another binary.
@@ -138,7 +138,7 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         self._keys = Keys()
 
     def _options_of(self, config: Any, passed: dict[str, Any]) -> dict[str, Any]:
-        """Leaves out `num_ctas=1` where nothing reads it: Triton's default would be over a third of a hit's cost."""
+        """Leaves out Triton's default `num_ctas=1` where nothing reads it, as passing it slows a small launch."""
         options, function = config.all_kwargs(), self.declaration.function
         is_named = "num_ctas" in function.arg_names or "num_ctas" in passed
         is_watched = config.pre_hook is not None or self._inner is not function or function.pre_run_hooks

@@ -47,6 +47,9 @@ class Keys:
         parts += [form.format(name) for form, name in zip(forms, [*kernel.variables, *kernel.keys], strict=True)]
         parts += [f"_tt_axes[{index}](_tt_all)" for index in range(len(kernel.extras.axes))]
         parameters = "".join(f"{name}=_tt_defaults[{name!r}], " for name in kernel.parameters)
+        if "num_ctas" not in kernel.parameters:
+            # A remembered config may leave it out, so a caller's would replace it unnoticed.
+            parameters, parts = f"{parameters}num_ctas=..., ", [*parts, "num_ctas"]
         everything = ", ".join(f"{name!r}: {name}" for name in kernel.parameters) if kernel.extras.axes else None
         gathering = f"_tt_all = {{{everything}}}; " if everything else ""
         exec(f"def key({parameters}**_tt_options): {gathering}return ({', '.join(parts)},)", scope)

@@ -191,9 +191,21 @@ def test_whatever_reads_the_cluster_size_gets_it(device, reader):
     assert (out.item(), seen) == (1, [] if reader == "parameter" else [1, 1])
 
 
-def test_an_option_that_the_config_sets_may_not_be_passed(device):
-    with pytest.raises(TypeError, match="num_ctas"):
-        block_of(make(), device, num_ctas=2)
+def test_a_hook_that_is_added_after_a_launch_gets_the_whole_config(device):
+    kernel, seen = make(), {}
+    block_of(kernel, device)
+    kernel.best_config.pre_hook = seen.update
+    block_of(kernel, device)
+    assert {name: seen.get(name) for name in kernel.best_config.all_kwargs()} == kernel.best_config.all_kwargs()
+
+
+@pytest.mark.parametrize("option", ["num_ctas", "num_warps", "num_stages", "BLOCK"])
+def test_an_option_that_the_config_sets_may_not_be_passed_before_or_after_a_launch(device, option):
+    kernel = make()
+    for _ in range(2):
+        with pytest.raises(TypeError, match=option):
+            block_of(kernel, device, **{option: 2})
+        assert block_of(kernel, device) == 64
 
 
 @pytest.mark.gpu
