@@ -30,8 +30,10 @@ def measure(folder: Path) -> tuple[Any, list[str], list[str]]:
     product = (a, b, c, SIDE, SIDE, SIDE, *a.stride(), *b.stride(), *c.stride())
     # Small tiles, so that the GPU keeps up with the host.
     small = [each for each in kernels.MATMUL_CONFIGS if each.kwargs["BLOCK_M"] * each.kwargs["BLOCK_N"] <= SIDE**2]
+    addition = (kernels.ADD_CONFIGS, ["n"], kernels.add_grid, (a, b, c, a.numel()))
     cases = {
-        "add, 4 arguments": (kernels.add, kernels.ADD_CONFIGS, ["n"], kernels.add_grid, (a, b, c, a.numel())),
+        "add, 4 arguments": (kernels.add, *addition),
+        "add, with a heuristic": (kernels.add_with_heuristic, *addition),
         "matmul, 12 arguments": (kernels.matmul, small, ["M", "N", "K"], kernels.matmul_grid, product),
     }
     data, rows = {}, []
