@@ -1,0 +1,42 @@
+"""A changed build hash ends the kernel's exact winners, and a changed check hash its faults.
+
+Change one here only on purpose: then tune the shipped results again, and say so in the changelog.
+"""
+
+import importlib.util
+from unittest import mock
+
+import pytest
+
+from tiletune.client import registry
+
+BUILD_AND_CHECK = {
+    "attention": ("088165e9a9b3059c", "2c9b65e9bc6f6b2e"),
+    "blocksparse": ("9936f9addcc3e8db", "6d3a7ee41261818c"),
+    "ceiling_copy": ("04413620be210662", "2996a60944fbf650"),
+    "ceiling_matmul": ("a9591c7095bd7974", "7e21397b4b20e99b"),
+    "routing": ("5b40424594c5d282", "7b89e06ad8970043"),
+    "swiglu": ("ce27d861403d2ee8", "247596480ab35d9c"),
+}
+
+
+@pytest.mark.parametrize("name", BUILD_AND_CHECK)
+def test_a_built_in_kernel_keeps_its_hashes(name):
+    kernel = registry.find_kernel(name)
+    assert (kernel.build.source, kernel.check_source) == BUILD_AND_CHECK[name]
+
+
+@pytest.mark.parametrize(
+    ("module", "build"),
+    [
+        ("scale", "e5aff4e529fa2a54"),
+        ("own_kernel.elementwise", "ffe753252c0bc762"),
+        ("own_kernel.matmul", "8030d4dec3a8c7db"),
+    ],
+)
+def test_a_users_kernel_keeps_its_build_hash(module, build):
+    spec = importlib.util.find_spec(f"examples.{module}")
+    with mock.patch.dict(registry.tunables, clear=True):
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+        (kernel,) = registry.tunables.values()
+        assert kernel.build.source == build
