@@ -1,4 +1,4 @@
-"""What the kernel families share: dtypes, argument checks and size arithmetic."""
+"""What the kernel families share: dtypes and argument checks."""
 
 import contextlib
 import operator
@@ -22,15 +22,6 @@ ROUNDING = {
 }
 
 _NO_SWITCH = contextlib.nullcontext()
-
-
-# Triton's own versions of these two cost microseconds per call on the host.
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two_from(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
 
 
 def check_input(name: str, tensor: torch.Tensor) -> None:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Shape
-from tiletune.kernels.common import DTYPE_NAMES, ceil_div, check_same_device, whole_number
+from tiletune.kernels.common import DTYPE_NAMES, check_same_device, whole_number
 from tiletune.kernels.schedulers.schedule import check_lengths
 
 BLOCKS = (16, 32, 64, 128)

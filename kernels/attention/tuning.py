@@ -6,12 +6,13 @@ import torch
 
 from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core.grids import Grid
+from tiletune.core.sizes import ceil_div
+from tiletune.core.spaces.attention import SPACE
 from tiletune.core.values import Shape
-from tiletune.kernels.attention import space
 from tiletune.kernels.attention.launcher import launch_attention
 from tiletune.kernels.attention.reference import attention_fp32
 from tiletune.kernels.attention.request import BLOCKS, HEAD_SIZES, Request
-from tiletune.kernels.common import DTYPES, ROUNDING, ceil_div
+from tiletune.kernels.common import DTYPES, ROUNDING
 
 # Only the device knows a call's real lengths and layout, so tuning assumes these.
 _SHORTEST, _DENSITY = 1 / 8, 0.25
@@ -83,9 +84,9 @@ ATTENTION = register(
             Axis("block", choices=(0, *BLOCKS), default=0),
         ],
         check_shape=_check_shape,
-        space=space.SPACE,
-        constraint=space.constraint,
-        default=space.default,
+        space=SPACE.grids,
+        constraint=SPACE.constraint,
+        default=SPACE.default,
         make_inputs=_make_inputs,
         launch=launch_attention,
         reference=attention_fp32,

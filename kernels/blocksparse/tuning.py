@@ -8,8 +8,8 @@ import torch
 
 from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core.grids import Grid
+from tiletune.core.spaces.blocksparse import SPACE
 from tiletune.core.values import Shape
-from tiletune.kernels.blocksparse import space
 from tiletune.kernels.blocksparse.launcher import launch_product
 from tiletune.kernels.blocksparse.layouts import PATTERNS, make_layout
 from tiletune.kernels.blocksparse.plan import BLOCKS, MODES, Plan, make_plan
@@ -97,9 +97,9 @@ BLOCKSPARSE = register(
             Axis("pattern", "text", choices=PATTERNS, default="random"),
         ],
         check_shape=_check_shape,
-        space=space.SPACE,
-        constraint=space.constraint,
-        default=space.default,
+        space=SPACE.grids,
+        constraint=SPACE.constraint,
+        default=SPACE.default,
         make_inputs=_make_inputs,
         launch=launch_product,
         reference=product_fp64,

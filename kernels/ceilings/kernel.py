@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
-from tiletune.kernels.common import ceil_div
 
 
 @triton.jit

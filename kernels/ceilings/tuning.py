@@ -4,6 +4,7 @@ import torch
 
 from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core import ceilings
+from tiletune.core.spaces.ceilings import COPY_SPACE, MATMUL_SPACE
 from tiletune.core.values import Shape
 from tiletune.kernels.ceilings.kernel import launch_copy
 from tiletune.kernels.common import DTYPES, ROUNDING
@@ -20,8 +21,8 @@ COPY = register(
         name=ceilings.COPY,
         summary="A yardstick: the bandwidth of copying fp32 elements",
         axes=[Axis("size", ranged=True)],
-        space=[{"BLOCK": [512, 1024, 2048, 4096], "num_warps": [4, 8]}],
-        default=lambda shape: {"BLOCK": 1024, "num_warps": 4},
+        space=COPY_SPACE.grids,
+        default=COPY_SPACE.default,
         make_inputs=lambda shape, device: [torch.randn(shape["size"], device=device)],
         launch=launch_copy,
         reference=lambda source: source.clone(),
@@ -37,8 +38,8 @@ MATMUL = register(
         name=ceilings.MATMUL,
         summary="A yardstick: the rate of torch's own dense matmul, which has nothing to tune",
         axes=[Axis("size", ranged=True), Axis("dtype", "dtype", choices=("float16", "bfloat16"))],
-        space=[{"LIBRARY": ["torch"]}],
-        default=lambda shape: {"LIBRARY": "torch"},
+        space=MATMUL_SPACE.grids,
+        default=MATMUL_SPACE.default,
         make_inputs=_factors,
         launch=lambda config, a, b: a @ b,
         reference=lambda a, b: a.float() @ b.float(),

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tiletune.core.sizes import ceil_div, power_of_two_from
 from tiletune.kernels import helpers
-from tiletune.kernels.common import ceil_div, power_of_two_from
 from tiletune.kernels.floats import round_to
 from tiletune.kernels.hardware import await_earlier_kernels
 from tiletune.kernels.launching import launcher_for

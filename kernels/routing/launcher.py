@@ -2,8 +2,8 @@
 
 import torch
 
+from tiletune.core.sizes import ceil_div, power_of_two_from
 from tiletune.core.values import Config
-from tiletune.kernels.common import ceil_div, power_of_two_from
 from tiletune.kernels.launching import Launcher, launcher_for
 from tiletune.kernels.routing import kernel
 from tiletune.kernels.routing.counts import scan_counts

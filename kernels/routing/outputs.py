@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from tiletune.kernels.common import ceil_div
+from tiletune.core.sizes import ceil_div
 
 # A tile map packs the tile's number within its expert into the 15 bits above the expert's id.
 MOST_TILES_PER_EXPERT = 1 << 15

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tiletune.kernels.common import check_input, check_same_device, power_of_two_from, whole_number
+from tiletune.core.sizes import power_of_two_from
+from tiletune.kernels.common import check_input, check_same_device, whole_number
 from tiletune.kernels.routing.outputs import MOST_EXPERTS
 
 MOST_PICKS = 64

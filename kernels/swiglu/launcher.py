@@ -2,8 +2,8 @@
 
 import torch
 
+from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
-from tiletune.kernels.common import ceil_div
 from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.swiglu.kernel import swiglu_backward, swiglu_forward
 from tiletune.kernels.swiglu.precision import FORMAT_NAMES

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from tiletune.kernels.common import power_of_two_from
+from tiletune.core.sizes import power_of_two_from
 from tiletune.kernels.swiglu.precision import FP8_NAMES, PrecisionConfig
 from tiletune.kernels.swiglu.request import Request, make_request
 

@@ -6,31 +6,13 @@ import torch
 
 from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core.grids import Grid
+from tiletune.core.spaces.swiglu import SPACE
 from tiletune.core.values import Config, Shape
-from tiletune.kernels.common import ROUNDING, power_of_two_from
+from tiletune.kernels.common import ROUNDING
 from tiletune.kernels.swiglu.launcher import launch_swiglu
 from tiletune.kernels.swiglu.precision import FORMATS, FP8_NAMES
 from tiletune.kernels.swiglu.reference import swiglu_fp32
 from tiletune.kernels.swiglu.request import Request
-
-_TILES: Grid = {
-    "BLOCK": [128, 256, 512, 1024, 2048, 4096, 8192],
-    "STREAM": [False, True],
-    "num_warps": [1, 2, 4, 8, 16],
-}
-
-
-def _constraint(config: Config, shape: Shape) -> bool:
-    outputs_per_thread = config["BLOCK"] // (32 * config["num_warps"])
-    return bool(2 <= outputs_per_thread <= 32 and config["num_stages"] <= config["STEPS"])
-
-
-def _default(shape: Shape) -> Config:
-    """Follows the winners on the H200. Short programs would wait to be launched, or for their turn at an atomic."""
-    size = power_of_two_from(shape["rows"]) * shape["width"] // 2
-    is_short = shape["tracked"] or FORMATS[shape["dtype"]].itemsize == 1
-    block = 512 if size < 2**19 else 4096 if is_short and size >= 2**21 else 1024
-    return {"BLOCK": block, "STREAM": False, "num_warps": 4, "STEPS": 1, "num_stages": 1}
 
 
 def _make_inputs(shape: Shape, device: torch.device) -> list[Any]:
@@ -74,12 +56,9 @@ SWIGLU = register(
             Axis("dtype", "dtype", choices=tuple(FORMATS)),
             Axis("tracked", "bool", default=False),
         ],
-        space=[
-            {**_TILES, "STEPS": [1], "num_stages": [1]},
-            {**_TILES, "STEPS": [2, 4], "num_stages": [1, 2, 3]},
-        ],
-        constraint=_constraint,
-        default=_default,
+        space=SPACE.grids,
+        constraint=SPACE.constraint,
+        default=SPACE.default,
         make_inputs=_make_inputs,
         launch=_launch,
         reference=_reference,

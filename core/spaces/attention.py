@@ -1,12 +1,13 @@
 """The configs of attention."""
 
 from tiletune.core.grids import Grid
+from tiletune.core.spaces.schedules import KINDS
+from tiletune.core.spaces.space import Space
 from tiletune.core.values import Config, Shape
-from tiletune.kernels.schedulers import KINDS
 
 _BOTH = [False, True]
 _COMMON: Grid = {"TMA": _BOTH, "PACK": _BOTH, "schedule": KINDS, "num_stages": [2, 3]}
-SPACE: list[Grid] = [
+_GRIDS: list[Grid] = [
     {"TILE_M": [16], "TILE_N": [16, 32], "num_warps": [1], **_COMMON},
     {"TILE_M": [32], "TILE_N": [16, 32], "num_warps": [2], **_COMMON},
     {"TILE_M": [64], "TILE_N": [32, 64, 128], "num_warps": [4], **_COMMON},
@@ -15,7 +16,7 @@ SPACE: list[Grid] = [
 _SHORT = 128
 
 
-def constraint(config: Config, shape: Shape) -> bool:
+def _constraint(config: Config, shape: Shape) -> bool:
     """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
     tile_m, tile_n, block = config["TILE_M"], config["TILE_N"], shape["block"]
     # A tile lies in one block of one head's layout, so that it never reads a key that the layout excludes.
@@ -38,7 +39,7 @@ def _suits_multiprocessor(config: Config, depth: int) -> bool:
     return bool(two_fit and (tile_m * depth < 128 * 128 or config["TMA"]))
 
 
-def default(shape: Shape) -> Config:
+def _default(shape: Shape) -> Config:
     """Modest tiles, which fit in 64 KiB of shared memory."""
     tile_m, is_short = min(shape["block"] or 64, 64), shape["seqlen"] <= _SHORT
     plain, longest_first = ("varlen", "varlen_lpt") if shape["lengths"] == "packed" else ("single", "lpt")
@@ -51,3 +52,6 @@ def default(shape: Shape) -> Config:
         "schedule": longest_first if shape["causal"] and not is_short else plain,
         "num_stages": 2 if is_short else 3,
     }
+
+
+SPACE = Space(_GRIDS, _default, _constraint)

@@ -1,6 +1,7 @@
 """The configs of block-sparse matmul: grids for each of its three kernels."""
 
 from tiletune.core.grids import Grid
+from tiletune.core.spaces.space import Space
 from tiletune.core.values import Config, Shape
 
 _BOTH = [False, True]
@@ -9,7 +10,7 @@ _BY_ROWS: Grid = {"TILE_K": [16, 32, 64], "SWAP": _BOTH, "TMA": _BOTH, **_COMMON
 _BY_BANDS: Grid = {"TILE_M": [64, 128], "TILE_K": [32, 64], **_COMMON}
 # The sparse operand and the result pass through L2 too, so the dense operand often does better with a part of it.
 _LPT: Grid = {"schedule": ["lpt"], "L2_PARTS": [1, 2, 4]}
-SPACE: list[Grid] = [
+_GRIDS: list[Grid] = [
     {
         "TILE_M": [16, 32, 64, 128],
         "TILE_K": [16, 32, 64],
@@ -29,7 +30,7 @@ SPACE: list[Grid] = [
 _TOO_SPARSE_FOR_BANDS = {16: 0.07, 32: 0.15}
 
 
-def constraint(config: Config, shape: Shape) -> bool:
+def _constraint(config: Config, shape: Shape) -> bool:
     """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
     if ("HALVE" in config) != (shape["mode"] == "sdd"):
         return False
@@ -72,7 +73,7 @@ def _suits_bands(config: Config, block: int) -> bool:
     return bool(config["TILE_M"] > block and config["TILE_K"] >= block)
 
 
-def default(shape: Shape) -> Config:
+def _default(shape: Shape) -> Config:
     """Modest tiles, which fit in 64 KiB of shared memory."""
     block, wide = shape["block"], shape["dtype"] == "float32"
     rows_are_alike = shape["pattern"] == "banded" or shape["density"] > _TOO_SPARSE_FOR_BANDS.get(block, 1)
@@ -90,3 +91,6 @@ def default(shape: Shape) -> Config:
         return {"TILE_M": 64, "TILE_K": 32, "schedule": "lpt", "L2_PARTS": 4} | common
     choices = {"SWAP": block < 64, "TMA": False, "schedule": "lpt", "L2_PARTS": 4}
     return {"TILE_K": 16 if wide else min(block, 32)} | choices | common
+
+
+SPACE = Space(_GRIDS, _default, _constraint)
