@@ -49,7 +49,7 @@ def routing_backward(
     first, n_live = tl.program_id(0) * BLOCK, live_tokens(n_rows_ptr, row_limit)
     rows, experts = first + tl.arange(0, BLOCK)[:, None], tl.arange(0, E_PAD)[None, :]
     if WEIGHTS == "softmax_first":
-        # The picks are not made again: another order of summing could round a probability into a tie.
+        # Only picks that were kept have an incoming gradient, and the outputs name those.
         places = tl.arange(0, K_PAD)[None, :]
         positions = tl.load(positions_ptr + rows * K + places, mask=(rows < n_live) & (places < K), other=-1)
         ids = _owners(positions, offsets_ptr, E_KEPT)

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.floats import round_to
 from tiletune.kernels.routing.keys import first_key, id_of, to_keys, value_of
 
 
@@ -59,14 +58,26 @@ def _expert_ids(scores: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _softmax(logits: tl.tensor, E: tl.constexpr, ARCH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Also each row's maximum and the sum of its terms."""
+def _larger_half(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Of two 16-bit floats. Triton's own maximum widens bf16."""
+    PROGRAM: tl.constexpr = "max.f16 $0, $1, $2;" if a.dtype == tl.float16 else "max.bf16 $0, $1, $2;"
+    return tl.inline_asm_elementwise(PROGRAM, "=h,h,h", [a, b], a.dtype, is_pure=True, pack=1)
+
+
+@triton.jit
+def _softmax_scale(logits: tl.tensor, E: tl.constexpr, ARCH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's maximum, and the sum of its softmax's terms."""
     constants, bases = _expert_ids(logits)
-    values = tl.where(constants + bases[None, :, :, None] < E, logits.to(tl.float32), float("-inf"))
-    peak = tl.max(tl.max(tl.max(values, axis=3), axis=0), axis=1, keep_dims=True)
+    inside = constants + bases[None, :, :, None] < E
+    values = tl.where(inside, logits.to(tl.float32), float("-inf"))
+    if ARCH >= 80 and logits.dtype != tl.float32:
+        # The logits stay in registers until they are ranked. Widened this early, they would take three times as many.
+        peaks = tl.reduce(tl.where(inside, logits, float("-inf")), 0, _larger_half).to(tl.float32)
+    else:
+        peaks = tl.max(values, axis=0)
+    peak = tl.max(tl.max(peaks, axis=2), axis=1, keep_dims=True)
     terms = tl.exp(values - peak[None, :, :, None])
-    total = tl.sum(tl.sum(tl.sum(terms, axis=3), axis=0), axis=1, keep_dims=True)
-    return round_to(terms / total[None, :, :, None], logits.dtype, ARCH), peak, total
+    return peak, tl.sum(tl.sum(tl.sum(terms, axis=3), axis=0), axis=1, keep_dims=True)
 
 
 @triton.jit
@@ -130,9 +141,10 @@ def pick_experts(
     if WEIGHTS == "softmax_first" or given_ptr is None:
         scores = _load_rows(scores_ptr, strides, first, n_live, E, E_PAD, BLOCK, LANES)
     if WEIGHTS == "softmax_first":
-        scores, peak, total = _softmax(scores, E, ARCH)
+        peak, total = _softmax_scale(scores, E, ARCH)
 
     if given_ptr is None:
+        # Logits are ranked, since probabilities of different logits can round to the same value, often to 0.
         ids, weights, places, peak = _top_picks(scores, E, K, K_PAD, ARCH)
     else:
         given = tl.load(given_ptr + rows.to(tl.int64) * K + picks, mask=valid, other=0).to(tl.int64)
@@ -145,12 +157,12 @@ def pick_experts(
             weights = tl.load(locate(scores_ptr, strides, rows, picks, K), mask=valid, other=0).to(tl.float32)
         else:
             weights = tl.load(locate(scores_ptr, strides, rows, ids, E), mask=valid, other=0).to(tl.float32)
-        if WEIGHTS == "softmax_first":
-            weights = tl.exp(weights - peak) / total
-        elif WEIGHTS == "softmax":
+        if WEIGHTS == "softmax":
             peak = tl.max(tl.where(valid, weights, float("-inf")), axis=1, keep_dims=True)
 
-    if WEIGHTS == "softmax":
+    if WEIGHTS == "softmax_first":
+        weights = tl.exp(weights - peak) / total
+    elif WEIGHTS == "softmax":
         terms = tl.where(valid, tl.exp(weights - peak), 0.0)
         weights = terms / tl.sum(terms, axis=1, keep_dims=True)
     return tl.where(valid, ids, -1), weights, places

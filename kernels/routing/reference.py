@@ -40,9 +40,9 @@ def route_torch(request: Request) -> Outputs:
     live = rows < (row_limit if n_rows is None else n_rows.reshape(()))
     # A NaN in an ignored row must not reach the gradient.
     values = logits.masked_fill(~live, 0).float()
+    ids = _top_ids(values, k) if given is None else given.long()
     if softmax_first:
         values = values.softmax(dim=1).to(logits.dtype).float()
-    ids = _top_ids(values, k) if given is None else given.long()
     valid = (ids >= 0) & (ids < experts)
     weights = values.gather(1, ids.clamp(0, experts - 1)).masked_fill(~valid, -torch.inf)
     if not softmax_first:

@@ -24,9 +24,6 @@ def _make_inputs(shape: Shape, device: torch.device) -> list[Request]:
     # Real routers favour some experts.
     logits = torch.randn(shape["tokens"], shape["experts"], device=device)
     logits += 0.75 * torch.randn(shape["experts"], device=device)
-    if shape["sm_first"]:
-        # On a grid, probabilities either tie or differ by more than any rounding, so the picks are well defined.
-        logits = logits.mul_(16).round_().div_(16).clamp_(-3, 5)
     # An odd shape ends in a padding row, so that the check of a finalist covers unused positions too.
     n_rows = max(1, shape["tokens"] - shape["tokens"] % 2)
     return [logits_request(logits.to(DTYPES[shape["dtype"]]), shape["topk"], shape["sm_first"], None, 1, n_rows)]

@@ -29,6 +29,7 @@ SHAPES = [
     ("ceiling_copy", {"size": 4096}),
     ("routing", {"tokens": 3, "experts": 160, "topk": 6, "dtype": "float32", "sm_first": True}),
     ("routing", {"tokens": 1, "experts": 1, "topk": 1, "dtype": "bfloat16"}),
+    ("routing", {"tokens": 16, "experts": 64, "topk": 1, "dtype": "bfloat16", "sm_first": True}),
     ("routing", {"tokens": 1024, "experts": 128, "topk": 4, "dtype": "bfloat16"}),
     ("routing", {"tokens": 16384, "experts": 256, "topk": 8, "dtype": "float16"}),
     ("blocksparse", {**PRODUCT, "mode": "sdd", "block": 16, "dtype": "bfloat16", "k": 1}),

@@ -200,6 +200,50 @@ def test_nan_ranks_lowest_and_zeros_tie(device, dtype):
     assert experts_by_position[gather.dst_indx.long()].tolist() == [0, 1, 0, 1, 1, 3, 0, 2, 2, 4]
 
 
+def rows_whose_probabilities_tie(dtype):
+    """Each with its two largest logits' ids. Ranking the rounded probabilities would pick a lower id."""
+    inf, tiny = torch.inf, torch.finfo(dtype).tiny
+    return [
+        ([-inf, -inf, 200, 1, -inf], [2, 3]),
+        ([-300, -200, -250, 0, -150], [3, 4]),
+        ([0, tiny, -tiny, 3 * tiny, 2 * tiny], [3, 4]),
+        ([-tiny, 0, 4, -1, tiny], [2, 4]),
+        ([torch.nan, 1, -inf, 3, 2], [3, 4]),
+        ([0, 1, 2, inf, -1], [2, 3]),
+    ]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_softmax_first_ranks_logits_and_not_rounded_probabilities(device, dtype):
+    rows, picks = zip(*rows_whose_probabilities_tie(dtype), strict=True)
+    logits, ids = torch.tensor(rows, device=device, dtype=dtype), torch.tensor(picks, device=device)
+    weights = logits.double().softmax(1).gather(1, ids).flatten().to(dtype)
+    for data, gather, _ in every_way(logits, 2, sm_first=True):
+        positions = gather.dst_indx.long()
+        assert torch.repeat_interleave(data.expt_hist.long())[positions].tolist() == ids.flatten().tolist()
+        torch.testing.assert_close(data.gate_scal[positions], weights, rtol=rounding(dtype), atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("function", [routing, routing_torch])
+def test_softmax_first_gives_the_gradient_to_the_largest_logits(device, dtype, function):
+    rows, picks = zip(*rows_whose_probabilities_tie(dtype)[:4], strict=True)
+    logits, ids = torch.tensor(rows, device=device, dtype=dtype), torch.tensor(picks, device=device)
+    exact, incoming = logits.double().requires_grad_(), torch.arange(1, 9, device=device, dtype=dtype)
+    gates = exact.softmax(1).gather(1, ids).flatten()[ids.flatten().argsort(stable=True)]
+    (expected,) = torch.autograd.grad(gates, exact, incoming.double())
+    found = gradient(function, logits, incoming, 2, sm_first=True)
+    torch.testing.assert_close(found, expected.to(dtype), rtol=rounding(dtype), atol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_softmax_first_changes_no_pick_of_a_wide_and_confident_router(device, dtype):
+    logits = (100 * torch.randn(9, 160, device=device) - 500).to(dtype)
+    logits[:, :7] = -torch.inf
+    _, gather, _ = assert_all_agree(logits, 6, sm_first=True)
+    assert torch.equal(gather.src_indx, routing_torch(logits, 6)[1].src_indx)
+
+
 def test_a_lazily_negated_view(device):
     logits = torch.randn(3, 6, dtype=torch.complex64, device=device).conj().imag
     assert_same_leaves(routing(logits, 2), routing_torch(logits, 2))

@@ -15,7 +15,7 @@ BUILD_AND_CHECK = {
     "blocksparse": ("9936f9addcc3e8db", "6d3a7ee41261818c"),
     "ceiling_copy": ("04413620be210662", "2996a60944fbf650"),
     "ceiling_matmul": ("a9591c7095bd7974", "7e21397b4b20e99b"),
-    "routing": ("5b40424594c5d282", "7b89e06ad8970043"),
+    "routing": ("5d01a9cbeb71a2a5", "676e4f592b1d9fbb"),
     "swiglu": ("ce27d861403d2ee8", "247596480ab35d9c"),
 }
 
