@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from tiletune.cli.output import print_json
 from tiletune.client import service
+from tiletune.core import passwords
 from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.lifetime import end_with_parent
 
@@ -27,15 +28,16 @@ log = logging.getLogger("tiletune.cluster")
 class GpuWorker:
     """Runs `tiletune worker` on the one GPU that Ray shows it."""
 
-    def __init__(self, arguments: Sequence[str], compilers: int | None, token: str) -> None:
-        self._arguments, self._compilers, self._token = arguments, compilers, token
+    def __init__(self, arguments: Sequence[str], compilers: int | None, url: str, token: str) -> None:
+        self._arguments, self._compilers, self._url, self._token = arguments, compilers, url, token
         self._process: subprocess.Popen[bytes] | None = None
         self._stopping = False
 
     def run(self) -> NoReturn:
         command = [sys.executable, "-P", "-m", "tiletune.cli", "worker", *self._arguments, "--max-gpus=1"]
         command.append(f"--compilers={self._compilers or _share_of_compilers()}")
-        environment = os.environ | {"TILETUNE_TOKEN": self._token}
+        # Not arguments, which other users could read. A node's own TILETUNE_DB would go before the URL.
+        environment = os.environ | {"TILETUNE_URL": self._url, "TILETUNE_TOKEN": self._token, "TILETUNE_DB": ""}
         tie = functools.partial(end_with_parent, signal.SIGTERM)
         self._process = subprocess.Popen(command, env=environment, preexec_fn=tie)
         code = self._process.wait()
@@ -55,6 +57,9 @@ class GpuWorker:
 def keep_workers(
     address: str, url: str, arguments: Sequence[str], compilers: int | None, max_gpus: int | None, as_json: bool
 ) -> None:
+    # Ray takes no password in an address, and would log it.
+    if address in ("", "local") or "@" in address or passwords.may_hold_password(address):
+        raise BadInput("--ray takes the address of a running cluster, with no user or password: HOST:PORT, or auto")
     try:
         import ray
     except ImportError as error:
@@ -77,7 +82,7 @@ def keep_workers(
                 log.info("the cluster has %d GPUs", told := gpus)
             # The actor of a lost node waits for the next free GPU, so none is ever removed.
             while len(actors) < min(gpus, max_gpus or gpus):
-                actor = recipe.remote(arguments, compilers, os.environ.get("TILETUNE_TOKEN", ""))
+                actor = recipe.remote(arguments, compilers, url, os.environ.get("TILETUNE_TOKEN", ""))
                 actors[actor.run.remote()] = actor
             for ended in ray.wait(list(actors), timeout=0)[0]:
                 _raise_cause(ray, ended)
@@ -93,8 +98,6 @@ def _check_token(url: str) -> None:
 
 
 def _join(ray: Any, address: str) -> None:
-    if address in ("", "local"):
-        raise BadInput("--ray takes the address of a running cluster: HOST:PORT, or auto")
     try:
         # Ray would copy the actors' output to stdout, where the JSON goes.
         with contextlib.redirect_stdout(sys.stderr):

@@ -90,6 +90,6 @@ def _service() -> Iterator[Check]:
     if url := os.environ.get("TILETUNE_URL"):
         try:
             service.get(url, "/v1/devices", {"limit": 1}, timeout=5)
-            yield Check("service", True, url)
+            yield Check("service", True, service.shown(url))
         except TiletuneError as error:
             yield Check("service", False, str(error))

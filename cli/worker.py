@@ -46,7 +46,7 @@ def worker(
             raise BadInput("--ray needs the service's URL in --url, and takes neither --suite nor --until-idle")
         from tiletune.cli.cluster import keep_workers
 
-        arguments = [f"--url={url}", f"--trial-seconds={trial_seconds}", *(f"--kernels={each}" for each in modules)]
+        arguments = [f"--trial-seconds={trial_seconds}", *(f"--kernels={each}" for each in modules)]
         return keep_workers(ray, url, arguments, compilers, max_gpus, as_json)
 
     machine.require_libraries()

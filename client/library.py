@@ -3,7 +3,7 @@
 import os
 import threading
 
-from tiletune.client import misses, sources
+from tiletune.client import misses, service, sources
 from tiletune.client.notices import warn
 from tiletune.client.shelf import Shelf
 from tiletune.client.sources import Source
@@ -61,7 +61,8 @@ class Library:
         if source.trouble:
             self._service_failed = True
             misses.expect_failure(self.url)
-            warn(f"tiletune uses cached and default configs, as {self.url} gave none: {source.trouble}")
+            name = service.shown(self.url)
+            warn(f"tiletune uses cached and default configs, as {name} gave none: {source.trouble}")
         return source
 
 

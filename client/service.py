@@ -9,9 +9,9 @@ import time
 import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
-from tiletune.core import snapshot, wire
+from tiletune.core import passwords, snapshot, wire
 from tiletune.core.addresses import is_loopback
 from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError, Unavailable
 
@@ -45,8 +45,30 @@ def call(url: str, method: str, route: str, body: object, timeout: float, /, **p
         raise not_our_service(url) from error
 
 
+def host_of(url: str) -> str:
+    """Raises if the URL cannot be a service's. The message does not repeat it, as it may hold a password."""
+    with contextlib.suppress(ValueError):
+        address, _ = urlsplit(url), urlsplit(url).port
+        has_extras = "@" in unquote(address.netloc) or "?" in url or "#" in url
+        if address.scheme in ("http", "https") and address.hostname and not has_extras:
+            return address.hostname
+    raise BadInput(
+        "cannot use the service URL: it must look like http://HOST:PORT, with no user, password or query; "
+        "give a token in TILETUNE_TOKEN"
+    )
+
+
+def shown(url: str) -> str:
+    """How every message names a service."""
+    try:
+        host_of(url)
+    except BadInput:
+        return passwords.beginning(url)
+    return passwords.masked(url)
+
+
 def not_our_service(url: str) -> Unavailable:
-    return Unavailable(f"{url} did not answer as a tiletune service does; check the URL")
+    return Unavailable(f"{shown(url)} did not answer as a tiletune service does; check the URL")
 
 
 def _request(
@@ -68,10 +90,8 @@ def _request(
     token = os.environ.get("TILETUNE_TOKEN", "").strip()
     if not token.isprintable():
         raise BadInput("TILETUNE_TOKEN holds a line break or another unprintable character; correct it")
+    host = host_of(url)
     try:
-        address = urlsplit(url)
-        if address.scheme not in ("http", "https") or not address.hostname:
-            raise ValueError("it must look like http://HOST:PORT")
         headers = {"Accept-Encoding": "gzip", "Content-Type": "application/json"}
         if held is not None:
             headers["If-None-Match"] = snapshot.etag(hashlib.sha256(held).hexdigest())
@@ -79,16 +99,18 @@ def _request(
         if token:
             request.add_unredirected_header("Authorization", f"Bearer {token}".encode().decode("latin-1"))
         try:
-            response = _opener(is_loopback(address.hostname)).open(request, timeout=timeout)
+            response = _opener(is_loopback(host)).open(request, timeout=timeout)
         except urllib.error.HTTPError as error:
             response = error
         with response:
             content = _read(response, most_bytes, time.monotonic() + timeout)
-    except (ValueError, http.client.InvalidURL) as error:
-        raise BadInput(f"cannot use the service URL {url!r}: {error}") from error
+    except (ValueError, http.client.InvalidURL):
+        # urllib's error quotes the URL, or the proxy's.
+        raise BadInput("cannot use the service URL, or the proxy's: one is malformed, as by a space") from None
     except (OSError, http.client.HTTPException, zlib.error) as error:
         cause = getattr(error, "reason", error)
-        raise Unavailable(f"cannot reach the service at {url} ({cause}); start it with `tiletune serve`") from error
+        message = f"cannot reach the service at {shown(url)} ({cause}); start it with `tiletune serve`"
+        raise Unavailable(message) from error
     if response.status == 304 and held is not None:
         return held
     if response.status >= 300:
@@ -120,7 +142,7 @@ def _opener(direct: bool) -> "OpenerDirector":
 
 
 def _refusal(url: str, status: int, body: bytes) -> TiletuneError:
-    message = f"the service at {url} answered with HTTP {status}; check the URL"
+    message = f"the service at {shown(url)} answered with HTTP {status}; check the URL"
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
         if (detail := json.loads(body)["detail"]) not in _NO_SUCH_ROUTE:
             return (Unavailable if status >= 500 else _REFUSALS.get(status, BadInput))(str(detail)[:2000])

@@ -5,25 +5,22 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
 
-from sqlalchemy import URL, Engine, exc, func, make_url, select
+from sqlalchemy import Engine, exc, func, select
 from sqlalchemy.orm import Session
 
 from tiletune.core.errors import BadInput, Unavailable
-from tiletune.core.folders import data_folder
 from tiletune.core.records import now
 from tiletune.store import postgres, sqlite
+from tiletune.store.location import ESCAPING, locate
 from tiletune.store.schema import bring_up_to_date
 
 
 class Database:
     def __init__(self, location: str | None = None) -> None:
         """`location` is a URL or a file's path; the default is `TILETUNE_DB`, else the user's data folder."""
-        url = _parse(location)
-        self.url = _without_secrets(url)
-        self.path = Path(url.database or "") if url.get_backend_name() == "sqlite" else None
-        self.name = str(self.path or self.url)
+        place = locate(location)
+        url, self.url, self.path, self.name = place.url, place.public_url, place.path, place.name
         try:
             self._engine = sqlite.engine_for(url) if self.path else postgres.engine_for(url)
             self._writer = self._engine.execution_options(writes=True)
@@ -34,7 +31,10 @@ class Database:
             except BaseException:
                 self.close()
                 raise
-        except (OSError, exc.DBAPIError, exc.ArgumentError, sqlite3.Error) as error:
+        except (OSError, exc.DBAPIError, exc.ArgumentError, sqlite3.Error, UnicodeError) as error:
+            if place.doubtful_name and not self.path:
+                cause = "the cause is not shown, as it may quote a part of the password"
+                raise BadInput(f"cannot use the database {self.name}: {cause}; {ESCAPING}") from None
             raise self._unusable(error) from error
 
     def reading(self) -> contextlib.AbstractContextManager[Session]:
@@ -76,9 +76,8 @@ class Database:
 
 def require_existing(location: str | None) -> None:
     """Opening a SQLite file that is not there makes an empty one."""
-    url = _parse(location)
-    if url.get_backend_name() == "sqlite" and not os.access(url.database or "", os.F_OK):
-        raise BadInput(f"there is no database at {url.database}; name one with --db or TILETUNE_DB")
+    if (path := locate(location).path) and not os.access(path, os.F_OK):
+        raise BadInput(f"there is no database at {path}; name one with --db or TILETUNE_DB")
 
 
 def clock(session: Session) -> datetime:
@@ -92,21 +91,3 @@ def clock(session: Session) -> datetime:
 
 def _cause(error: Exception) -> str:
     return " ".join(str(getattr(error, "orig", error)).split())
-
-
-def _parse(location: str | None) -> URL:
-    location = location or os.environ.get("TILETUNE_DB") or str(data_folder() / "tiletune.db")
-    forms = "a file's path, sqlite:///FILE or postgresql://USER@HOST/NAME"
-    try:
-        url = make_url(location) if "://" in location else URL.create("sqlite", database=location)
-    except (exc.ArgumentError, ValueError) as error:
-        raise BadInput(f"cannot read the database URL; give {forms}") from error
-    if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
-        return url.set(drivername="postgresql+psycopg")
-    if url.drivername not in ("sqlite", "sqlite+pysqlite") or url.host or url.database in (None, "", ":memory:"):
-        raise BadInput(f"cannot use the database {_without_secrets(url)}; give {forms}")
-    return url.set(database=str(Path(url.database or "").expanduser().resolve()))
-
-
-def _without_secrets(url: URL) -> str:
-    return url.difference_update_query(["password", "sslpassword"]).render_as_string()

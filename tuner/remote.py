@@ -25,6 +25,7 @@ class Remote:
     """Results, and the end of a lease, go through the outbox. Once `stop` is set, delivery is awaited only briefly."""
 
     def __init__(self, url: str, stop: threading.Event) -> None:
+        service.host_of(url)  # A URL with a password is refused before a folder is named after it.
         self._url, self._stop, self._own_failures = url, stop, 0
         name = hashlib.sha256(url.rstrip("/").encode(errors="replace")).hexdigest()[:16]
         self._outbox = Outbox(data_folder() / "outbox" / name, self._deliver)
@@ -99,5 +100,5 @@ class Remote:
         while not self._stop.is_set() and not outcome.done():
             wait([outcome], 0.2)
         if not wait([outcome], LAST_WORDS_SECONDS).done:
-            raise Unavailable(f"the service at {self._url} does not answer")
+            raise Unavailable(f"the service at {service.shown(self._url)} does not answer")
         return outcome.result()
