@@ -80,8 +80,9 @@ def submit(
     if (triton is None) != (source is None):
         raise BadInput("a build is named by --triton and --source together; `tiletune workers --json` shows them")
     given, desk = options.assignments(axes), open_desk(url, db)
-    bases = read_shapes(shapes, spec_of(desk, kernel), given) if shapes else [{}]
-    grid = {name: text.split(",") for name, text in given.items()}
+    spec = spec_of(desk, kernel)
+    bases = read_shapes(shapes, spec, given) if shapes else [{}]
+    grid = options.value_lists(given, spec)
     asked = [base | values for base in bases for values in grids.expand([grid])]
     build = None if triton is None or source is None else Build(triton, source)
     job = desk.submit(JobRequest(kernel, device or only_device(desk), asked, budget, priority, build))

@@ -1,13 +1,14 @@
 """Arguments that several commands take."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import typer
 
+from tiletune.core import typed_numbers
 from tiletune.core.errors import BadInput
-from tiletune.core.spec import LOOKUP_PARAMETERS
+from tiletune.core.spec import LOOKUP_PARAMETERS, KernelSpec
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Database = Annotated[
@@ -50,6 +51,17 @@ def assignments(words: Sequence[str] | None) -> dict[str, str]:
             raise BadInput(f"axis {name!r} is given twice; give it once")
         values[name] = value
     return values
+
+
+def value_lists(given: Mapping[str, str], spec: KernelSpec) -> dict[str, list[str]]:
+    """Splits each AXIS=V,V... at its commas, unless they may be part of one number."""
+    lists = {name: text.split(",") for name, text in given.items()}
+    for name, values in lists.items():
+        if len(values) > 1:
+            typed_numbers.check_list(spec.axis(name), given[name])
+        for value in values:
+            typed_numbers.check_one(spec.axis(name), value)
+    return lists
 
 
 def axes_only(values: dict[str, str]) -> dict[str, str]:

@@ -2,13 +2,16 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from tiletune.core import typed_numbers
+from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape
@@ -16,10 +19,17 @@ from tiletune.core.values import Shape
 _DELIMITERS = ",;\t| "
 # Not every "#" starts a comment: a spreadsheet's errors look like #N/A.
 _COMMENT = re.compile(r"#(\s|[0-9]|$)")
+# An unquoted 1,000 fills two cells, and the second may be a remark's.
+_SPLIT_NUMBER = re.compile(r"[+-]?[1-9][0-9]{0,2}[, ]0[0-9]{2}(\.[0-9]+)?")
 # Any other unknown column is refused, as it may be a misspelt axis that has a default.
 _REMARKS = {"name", "model", "label", "note", "notes", "comment", "comments", "remark", "remarks"}
 
-Record = tuple[str, list[tuple[str, Any]]]
+
+class Record(NamedTuple):
+    place: str
+    pairs: list[tuple[str, Any]]
+    delimiter: str | None = None
+    """None in JSON."""
 
 
 def read_shapes(path: Path, spec: KernelSpec, supplied: Collection[str] = ()) -> list[Shape]:
@@ -27,7 +37,8 @@ def read_shapes(path: Path, spec: KernelSpec, supplied: Collection[str] = ()) ->
     text = _read_text(path)
     try:
         records = list(_json_records(text) if _is_json(path, text) else _csv_records(text, spec))
-        shapes = [_parse(record, spec, supplied) for record in records]
+        point_is_decimal = _is_point_decimal(records)
+        shapes = [_parse(record, spec, supplied, point_is_decimal) for record in records]
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from error
     if not shapes:
@@ -63,7 +74,7 @@ def _json_records(text: str) -> Iterator[Record]:
     for number, entry in enumerate(entries, 1):
         if not isinstance(entry, tuple):
             raise BadInput(f'entry {number}: each shape must be an object, such as {{"rows": 128}}')
-        yield f"entry {number}", [(name, dict(raw) if isinstance(raw, tuple) else raw) for name, raw in entry]
+        yield Record(f"entry {number}", [(name, dict(raw) if isinstance(raw, tuple) else raw) for name, raw in entry])
 
 
 def _csv_records(text: str, spec: KernelSpec) -> Iterator[Record]:
@@ -87,7 +98,7 @@ def _csv_records(text: str, spec: KernelSpec) -> Iterator[Record]:
         if cells != header:
             if any(cell and not "".join(header[column : column + 1]) for column, cell in enumerate(cells)):
                 raise BadInput(f"line {line}: a value stands in a column with no name; name the column or remove it")
-            yield f"line {line}", list(zip(header, cells, strict=False))
+            yield Record(f"line {line}", list(zip(header, cells, strict=False)), delimiter)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -101,27 +112,51 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         raise BadInput(f"line {reader.line_num}: not valid CSV ({error})") from error
 
 
-def _parse(record: Record, spec: KernelSpec, supplied: Collection[str]) -> Shape:
-    place, pairs = record
+def _is_point_decimal(records: Sequence[Record]) -> bool:
+    """Where the comma is the decimal mark, spreadsheets write 1000 as 1.000, between semicolons or tabs."""
+    cells = (raw for record in records for name, raw in record.pairs if _plain(name) not in _REMARKS)
+    marks = {typed_numbers.decimal_mark(raw) for raw in cells if isinstance(raw, str)}
+    return "," not in marks and ("." in marks or not any(record.delimiter in (";", "\t") for record in records))
+
+
+def _parse(record: Record, spec: KernelSpec, supplied: Collection[str], point_is_decimal: bool) -> Shape:
+    place, pairs, delimiter = record
     kinds, shape = {axis.name: axis.kind for axis in spec.axes}, {}
     # A kernel may have both N and n, and then only the exact name will do.
     namesakes = Counter(map(_plain, kinds))
     spelling = {_plain(name): name for name in kinds if namesakes[_plain(name)] == 1}
     try:
-        for name, raw in pairs:
+        for (name, raw), (_, following) in itertools.pairwise([*pairs, ("", "")]):
             is_given = raw not in ("", None) or (raw is None and kinds.get(name) == "any")
             if is_given and (_plain(name) in spelling or _plain(name) not in _REMARKS):
                 axis = spec.axis(name if name in kinds else spelling.get(_plain(name), name))
                 if axis.name in shape:
                     raise BadInput(f"axis {axis.name!r} is given twice")
-                decimal_comma = axis.kind == "float" and isinstance(raw, str)
-                shape[axis.name] = axis.parse(raw.replace(",", ".") if decimal_comma else raw)
+                if delimiter in (",", " ") and _SPLIT_NUMBER.fullmatch(both := f"{raw}{delimiter}{following}"):
+                    remedy = "write it with no separator, or begin the next cell with no zero"
+                    raise BadInput(f"axis {axis.name!r}: {both!r} may be one number; {remedy}")
+                shape[axis.name] = axis.parse(_plain_number(axis, raw, delimiter, point_is_decimal))
         for axis in spec.axes:
             if axis.default is None and axis.name not in shape and axis.name not in supplied:
                 raise BadInput(f"missing axis {axis.name!r}; add it, or give {axis.name}=VALUE on the command line")
     except BadInput as error:
         raise BadInput(f"{place}: {error}") from error
     return {axis.name: shape[axis.name] for axis in spec.axes if axis.name in shape}
+
+
+def _plain_number(axis: Axis, raw: Any, delimiter: str | None, point_is_decimal: bool) -> Any:
+    """The cell with a decimal point in place of a decimal comma."""
+    if not isinstance(raw, str) or raw in axis.choices:
+        return raw
+    typed_numbers.check_one(axis, raw, point_is_decimal)
+    if typed_numbers.decimal_mark(raw.strip()) != ",":
+        return raw
+    if axis.kind == "float" or (axis.kind == "any" and delimiter == ";"):
+        return raw.replace(",", ".")
+    if axis.kind == "any" and delimiter is not None:
+        remedy = f"write {raw.replace(',', '.')}, or give the text in a JSON file"
+        raise BadInput(f"axis {axis.name!r}: {raw!r:.60} may be a number or text; {remedy}")
+    return raw
 
 
 def _plain(name: str) -> str:

@@ -170,6 +170,7 @@ def test_the_form_queues_every_combination_or_says_why_not_and_keeps_what_was_ty
     assert "cancelled" in text(read(http, http.post(f"/cancel?id={job.id}")).h1)
     for change, message in [
         ({"axis.rows": "4,096"}, "could be one number or several"),
+        ({"axis.rows": "4 096"}, "could be one number or several"),
         ({"axis.width": "7"}, "must be a multiple of 2"),
         ({"axis.rows": " ".join(map(str, range(1, 600)))}, "not 1198"),
         ({"budget": "many"}, "must be a whole number"),

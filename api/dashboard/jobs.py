@@ -13,7 +13,7 @@ from tiletune.api.dashboard.rendering import page as render
 from tiletune.api.dashboard.standings import Current, Standings
 from tiletune.api.paging import LARGEST_ID, Cursor
 from tiletune.api.state import Service
-from tiletune.core import ceilings, grids, limits
+from tiletune.core import ceilings, grids, limits, typed_numbers
 from tiletune.core.axes import Axis
 from tiletune.core.device import INTERPRETER, device_key
 from tiletune.core.errors import BadInput, NotFound
@@ -137,7 +137,9 @@ def _shapes(spec: KernelSpec, form: Mapping[str, str]) -> list[Shape]:
     grid: dict[str, Sequence[str]] = {}
     for axis in spec.axes:
         if text := form.get(f"axis.{axis.name}", "").strip():
-            grid[axis.name] = _numbers(axis.name, text) if _holds_numbers(axis, text) else [text]
+            grid[axis.name] = _numbers(axis, text) if _holds_numbers(axis, text) else [text]
+            for value in grid[axis.name]:
+                typed_numbers.check_one(axis, value)
     limits.check_count("shapes", range(min(math.prod(map(len, grid.values())), 10**9)), limits.MOST_SHAPES, least=1)
     return list(grids.expand([grid]))
 
@@ -149,9 +151,10 @@ def _holds_numbers(axis: Axis, text: str) -> bool:
     return axis.kind in ("int", "float")
 
 
-def _numbers(axis: str, text: str) -> list[str]:
+def _numbers(axis: Axis, text: str) -> list[str]:
     if "," in text.replace(", ", " "):
-        raise BadInput(f"axis {axis!r}: {text!r:.60} could be one number or several; put a space between values")
+        raise BadInput(f"axis {axis.name!r}: {text!r:.60} could be one number or several; put a space between values")
+    typed_numbers.check_list(axis, text)
     return text.replace(",", " ").split()
 
 
