@@ -117,7 +117,7 @@ def _work(
         bases = list(grids.expand(tunable.suites.get(suite, ()))) if suite else []
         bases += read_shapes(file, tunable.spec, given) if file else []
         for base in bases if suite or file else [{}]:
-            for values in grids.expand([{name: text.split(",") for name, text in given.items()}]):
+            for values in grids.expand([options.value_lists(given, tunable.spec)]):
                 asked = {**base, **values}
                 shape = (
                     valid_shape(tunable, asked)
