@@ -17,6 +17,7 @@ from tiletune.client.registry import Declared, is_for_workers
 from tiletune.core.device import INTERPRETER, Device
 from tiletune.core.errors import BadInput
 from tiletune.core.jobs import INTERPRETER_BUDGET, JobRequest
+from tiletune.core.records import Problem
 from tiletune.core.results import Dispatcher
 from tiletune.tuner.processes import start_fork_server
 from tiletune.tuner.shapes import suite_shapes
@@ -81,7 +82,7 @@ def worker(
         for each in workers:
             each.enrol(tunables, waits=not until_idle)
         for device in dict.fromkeys(devices) if suite else ():
-            _queue(desk, device, tunables.values(), machine.suite_here(suite or "", gpus))
+            _queue(desk, dispatcher, device, tunables.values(), machine.suite_here(suite or "", gpus))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         if as_json:
@@ -100,13 +101,17 @@ def _connect(
     return stack.enter_context(contextlib.closing(Remote(url, stop))), ServiceDesk(url), lambda device: None
 
 
-def _queue(desk: Desk, device: Device, tunables: Iterable[Declared], suite: str) -> None:
+def _queue(desk: Desk, dispatcher: Dispatcher, device: Device, tunables: Iterable[Declared], suite: str) -> None:
     """A job per shape, so that suites which overlap share jobs."""
-    requests = [(tunable.name, shape) for tunable in tunables for shape in suite_shapes(tunable, suite)]
+    requests = [(tunable, shape) for tunable in tunables for shape in suite_shapes(tunable, suite)]
     if not requests:
         raise BadInput(f"unknown suite {suite!r}; `tiletune kernels` lists the suites")
-    for kernel, shape in requests:
-        desk.submit(JobRequest(kernel, device.name, [shape], INTERPRETER_BUDGET if device == INTERPRETER else None))
+    budget = INTERPRETER_BUDGET if device == INTERPRETER else None
+    for tunable, shape in requests:
+        known = dispatcher.history(Problem(tunable.name, shape, device, tunable.build))
+        # Another job would measure nothing, and put the winner of these finals in the place of a newer one.
+        if not known.finals or known.incumbent is None:
+            desk.submit(JobRequest(tunable.name, device.name, [shape], budget))
 
 
 def _work(

@@ -1,0 +1,82 @@
+"""Which shapes of its suite a worker queues when it starts, on a database or through a service."""
+
+import contextlib
+import dataclasses
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from tests.records import BUILD, H200, RUN, SPECS, crown, problem, shape, timed
+from tests.release.interface import ask
+from tiletune.api.app import create_app
+from tiletune.cli.desk import DatabaseDesk, ServiceDesk
+from tiletune.cli.worker import _queue
+from tiletune.core import archive, wire
+from tiletune.core.archive import Form
+from tiletune.core.records import SHIPPED_HOST, Status, Trial
+from tiletune.store import Store
+from tiletune.store.exports import Selection
+from tiletune.tuner.remote import Remote
+
+A, B = {"BLOCK": 2}, {"BLOCK": 3}
+
+
+@pytest.fixture(params=["database", "service"])
+def start(request, store, monkeypatch):
+    """Queues a suite of rows=4 and rows=64, and returns the rows of all jobs."""
+
+    def call(url, method, route, body, timeout):
+        return ask(app, method, route, content=wire.dumps(body), headers={"Content-Type": "application/json"}).json()
+
+    def queued(build=BUILD):
+        suite = [{name: [value] for name, value in shape().items()} | {"rows": [4, 64]}]
+        kernel = SimpleNamespace(name="swiglu", spec=SPECS["swiglu"], build=build, suites={"starter": suite})
+        _queue(*backends, H200, [kernel], "starter")
+        return sorted(job.shapes[0]["rows"] for job in store.queue.jobs(None, 10))
+
+    store.register(H200, [SPECS["swiglu"]])
+    if request.param == "database":
+        backends = DatabaseDesk(store), store
+        yield queued
+    else:
+        app, url = create_app(store, {}), "http://127.0.0.1"
+        monkeypatch.setattr("tiletune.client.service.call", call)
+        with contextlib.closing(Remote(url, threading.Event())) as remote:
+            backends = ServiceDesk(url), remote
+            yield queued
+
+
+def test_a_tuned_suite_is_not_queued_again_but_a_new_build_is(store, start):
+    for rows, config in ((4, A), (64, A), (3, B)):
+        crown(store, config, rows=rows)
+    store.pin(problem(rows=64), A)
+    assert start() == []
+    assert start(dataclasses.replace(BUILD, source="edited")) == [4, 64]
+
+
+def test_an_interrupted_shape_is_queued_once(store, start):
+    crown(store, A, rows=4)
+    store.add_trials(problem(rows=64), RUN, [timed(A, 2.0)])
+    assert start() == start() == [64]
+
+
+def test_a_shape_that_lost_its_winner_is_queued(store, start):
+    for rows in (4, 64):
+        crown(store, A, rows=rows)
+    store.add_trials(problem(rows=3), RUN, [Trial(A, Status.WRONG)])
+    assert start() == [4]
+
+
+def test_shipped_winners_spare_no_tuning_and_merging_them_again_undoes_none(store, start, tmp_path):
+    pieces, elsewhere = [], Store(str(tmp_path / "shipped.db"))
+    with contextlib.closing(elsewhere.database):
+        for rows in (4, 64):
+            crown(elsewhere, A, dataclasses.replace(RUN, id="shipped", host=SHIPPED_HOST), rows=rows)
+        elsewhere.export(Form.TRIALS, Selection(), pieces.append)
+    store.merge(archive.decode(b"".join(pieces)))
+    for rows in (4, 3):
+        crown(store, B, rows=rows)
+    store.merge(archive.decode(b"".join(pieces)))
+    assert start() == [64]
+    assert {winner.problem.shape["rows"]: winner.config for winner in store.view().winners} == {3: B, 64: A}
