@@ -20,11 +20,24 @@ def is_floating(x: tl.tensor) -> bool:
     return bool(x.dtype.is_floating()) if isinstance(x, tl.tensor) else isinstance(x, float)
 
 
+@triton.constexpr_function
+def _is_bf16(x: tl.tensor) -> bool:
+    return isinstance(x, tl.tensor) and bool(x.dtype.is_bf16())
+
+
 @triton.jit
 def comparable(x: tl.tensor) -> tl.tensor:
     """The interpreter compares bf16 as if its bits were an integer."""
     if interpreted() and x.dtype.is_bf16():
         x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def computable(x: tl.tensor) -> tl.tensor:
+    """Refuses bf16 in the interpreter, which would add and multiply its bits as integers."""
+    if interpreted():
+        tl.static_assert(not _is_bf16(x), "Triton's interpreter has no bf16 arithmetic; convert the values to fp32")
     return x
 
 

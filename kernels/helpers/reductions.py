@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.helpers.arithmetic import comparable, maximum, maximum_with_index, minimum, minimum_with_index
+from tiletune.kernels.helpers.arithmetic import (
+    comparable,
+    computable,
+    maximum,
+    maximum_with_index,
+    minimum,
+    minimum_with_index,
+)
 from tiletune.kernels.helpers.compile_time import axis_from_front, interpreted, unsigned_like
 
 
@@ -14,7 +21,7 @@ def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def prod(input: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.reduce(input, axis_from_front(axis, len(input.shape)), _multiply)
+    return tl.reduce(computable(input), axis_from_front(axis, len(input.shape)), _multiply)
 
 
 @triton.jit

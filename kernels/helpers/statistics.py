@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.helpers.arithmetic import exp, maximum
+from tiletune.kernels.helpers.arithmetic import computable, exp, maximum
 from tiletune.kernels.helpers.compile_time import axis_from_front
 from tiletune.kernels.helpers.reductions import max2
 
@@ -37,12 +37,12 @@ def welford_reduce(
     value: tl.tensor, mean: tl.tensor, m2: tl.tensor, weight: tl.tensor, first_iteration: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds a sample to a triple (mean, Σ (sample - mean)², count), or on the first iteration starts one."""
-    deviation = value - mean
-    new_mean = mean + deviation / (weight + 1)
+    deviation, new_weight = computable(value - mean), computable(weight) + 1
+    new_mean = mean + deviation / new_weight
     return (
         tl.where(first_iteration, value, new_mean),
         tl.where(first_iteration, 0, m2 + deviation * (value - new_mean)),
-        tl.where(first_iteration, 1, weight + 1),
+        tl.where(first_iteration, 1, new_weight),
     )
 
 
@@ -51,14 +51,14 @@ def welford_combine(
     mean_1: tl.tensor, m2_1: tl.tensor, weight_1: tl.tensor, mean_2: tl.tensor, m2_2: tl.tensor, weight_2: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Merges two such triples. The mean of one whose count is 0 is ignored."""
-    weight = weight_1 + weight_2
-    gap = mean_2 - mean_1
+    weight = computable(weight_1 + weight_2)
+    gap = computable(mean_2 - mean_1)
     step = gap * (weight_2 / weight)
     # Equal means may be infinite, and their gap NaN.
     mean = tl.where(mean_1 == mean_2, mean_1, mean_1 + step)
     mean = tl.where(weight_2 == 0, mean_1, tl.where(weight_1 == 0, mean_2, mean))
     between = tl.where(weight_2 == 0, 0, tl.where(weight_1 == 0, 0, gap * step * weight_1))
-    return mean, m2_1 + m2_2 + between, weight
+    return mean, computable(m2_1 + m2_2) + between, weight
 
 
 @triton.jit
@@ -66,5 +66,6 @@ def welford(
     mean: tl.tensor, m2: tl.tensor, weight: tl.tensor, dim: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Merges such triples along an axis."""
-    mean, m2, weight = tl.reduce((mean, m2, weight), axis_from_front(dim, len(mean.shape)), welford_combine)
+    triples = computable(mean), computable(m2), computable(weight)
+    mean, m2, weight = tl.reduce(triples, axis_from_front(dim, len(mean.shape)), welford_combine)
     return mean, m2, weight

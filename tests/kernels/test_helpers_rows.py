@@ -155,6 +155,34 @@ def averaging(x_ptr, counts_ptr, out_ptr, WIDTH: tl.constexpr):
         tl.store(out_ptr + 8 * i + tl.arange(0, 8), merged[i])
 
 
+@triton.jit
+def computing(x_ptr, out_ptr, CASE: tl.constexpr):
+    x = tl.load(x_ptr + tl.arange(0, 4))
+    wide = x.to(tl.float32)
+    if CASE == "prod":
+        result = helpers.prod(x, 0)
+    elif CASE == "means":
+        result = helpers.welford_reduce(x, x, wide, wide, False)[1]
+    elif CASE == "counts":
+        result = helpers.welford_reduce(wide, wide, wide, x, False)[2]
+    elif CASE == "pair":
+        result = helpers.welford_combine(wide, x, wide, wide, x, wide)[1]
+    elif CASE == "axis":
+        result = helpers.welford(x, x, x, 0)[1]
+    else:
+        result = helpers.welford_reduce(x, 3 * wide, wide, tl.full((4,), 1, tl.float32), False)[0]
+    tl.store(out_ptr + tl.arange(0, 4), result)
+
+
+def test_the_interpreter_refuses_bf16_arithmetic_but_takes_bf16_samples(device):
+    x, out = torch.tensor([1, 2, 3, 4], dtype=torch.bfloat16), torch.zeros(4)
+    launch(computing, device, x, out, "samples")
+    assert out.tolist() == [2, 4, 6, 8]
+    for case in ("prod", "means", "counts", "pair", "axis") if device.type == "cpu" else ():
+        with pytest.raises(triton.TritonError, match="has no bf16 arithmetic"):
+            launch(computing, device, x, out, case)
+
+
 def test_welford_ignores_lanes_without_samples(device, width):
     x, counts = torch.randn(3, 8, width), torch.randint(4, (8, width))
     counts[0], counts[1, :-1], counts[1, -1], counts[2], counts[3, 0], counts[4, :2] = 0, 0, 1, 1, 3, 0
