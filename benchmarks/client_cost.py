@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import empty_state, table, write_report
-from benchmarks.large_store import BUILDS, DEVICES, SPECS, made_up_trial, random_shape
+from benchmarks.large_store import BUILDS, DEVICES, SPECS, allowed_config, random_shape
 from tiletune.core import snapshot
 from tiletune.core.records import Problem, Winner, now
 from tiletune.core.values import Shape, canonical
@@ -130,7 +130,9 @@ def cache_winners(kernels: list[str]) -> Shape:
     chance, winners = random.Random(0), {}
     for kernel in itertools.takewhile(lambda _: len(winners) < WINNERS, itertools.cycle(kernels)):
         problem = Problem(kernel, random_shape(chance, kernel), DEVICES[0], BUILDS[0])
-        winner = Winner(problem, made_up_trial(chance).config, chance.uniform(9, 10), chance.uniform(10, 11), 0, now())
+        winner = Winner(
+            problem, allowed_config(chance, problem), chance.uniform(9, 10), chance.uniform(10, 11), 0, now()
+        )
         winners[kernel, canonical(SPECS[kernel].bucket(problem.shape))] = winner
     content = snapshot.Snapshot(list(SPECS.values()), list(winners.values()), DEVICES[0])
     disk_cache.write(DEVICES[0], "benchmark", snapshot.encode(content))

@@ -18,7 +18,7 @@ import httpx
 
 from benchmarks import large_store
 from benchmarks.harness import TILETUNE, empty_state, table, write_report
-from benchmarks.large_store import BUILDS, DEVICES, RUN, SPECS, made_up_trial
+from benchmarks.large_store import BUILDS, DEVICES, RUN, SPECS, made_up_finalist, made_up_trial
 from tests.postgres import Postgres
 from tiletune.core import limits
 from tiletune.core.jobs import JobRequest
@@ -87,7 +87,7 @@ def fill(store: Store, winners: int) -> Callable[[], None]:
 
     def crown() -> None:
         problem = chance.choice(problems)
-        trial = made_up_trial(chance)
+        trial = made_up_finalist(chance, problem)
         store.add_finals(problem, RUN, Finals((trial,), trial.config))
 
     return crown

@@ -1,15 +1,16 @@
 """Fills a database for load tests. Its devices and timings are made up, and serve only to take up room."""
 
+import dataclasses
 import itertools
 import random
 from collections.abc import Iterator
 
 from sqlalchemy import func, insert, select
 
-from tiletune.core import snapshot
+from tiletune.core import grids, snapshot, spaces
 from tiletune.core.device import Device
 from tiletune.core.records import Build, Problem, Run, Status, Trial, now
-from tiletune.core.values import Shape, canonical
+from tiletune.core.values import Config, Shape, canonical
 from tiletune.store import Store, rows
 from tiletune.store.models import FinalsRow, ProblemRow, TrialRow, WinnerRow
 
@@ -20,6 +21,8 @@ DEVICES = [
 BUILDS = [Build("3.6.0", "0" * 16), Build("3.9.0", "0" * 16)]
 RUN = Run("load test", "none", "none", "none", "load-test")
 SPECS = {spec.name: spec for spec in snapshot.shipped().kernels if spec.name in ("blocksparse", "routing", "swiglu")}
+CONFIGS = {kernel: list(grids.expand(spaces.space_of(kernel).grids)) for kernel in SPECS}
+MOST_DRAWS = 200
 
 
 def random_shape(chance: random.Random, kernel: str) -> Shape:
@@ -52,6 +55,17 @@ def made_up_trial(chance: random.Random, samples: int = 7) -> Trial:
     return Trial(config, Status.OK, times, "graph", "cold", 1e6, 1e9, 2**15, check="0" * 32)
 
 
+def allowed_config(chance: random.Random, problem: Problem) -> Config:
+    space = spaces.space_of(problem.kernel)
+    drawn = (chance.choice(CONFIGS[problem.kernel]) for _ in range(MOST_DRAWS))
+    return next((each for each in drawn if space.constraint(each, problem.shape)), space.default(problem.shape))
+
+
+def made_up_finalist(chance: random.Random, problem: Problem, samples: int = 7) -> Trial:
+    """Its config is real, as lookups lend no winner that the kernel would refuse."""
+    return dataclasses.replace(made_up_trial(chance, samples), config=allowed_config(chance, problem))
+
+
 def fill(store: Store, winners: int, shared_shapes: bool = False) -> list[Problem]:
     """Writes rows in bulk, as a million trials through the store's own calls would take a quarter of an hour.
 
@@ -76,7 +90,8 @@ def fill(store: Store, winners: int, shared_shapes: bool = False) -> list[Proble
             for number, (slot, problem) in batch:
                 where = {"kernel": problem.kernel, "device_id": device_ids[problem.device], **vars(problem.build)}
                 tables[ProblemRow].append({"id": number, "slot": slot, "shape": canonical(problem.shape), **where})
-                trials = [rows.trial_columns(made_up_trial(chance)) for _ in range(TRIALS_PER_WINNER)]
+                trials = [rows.trial_columns(made_up_trial(chance)) for _ in range(TRIALS_PER_WINNER - 1)]
+                trials.append(rows.trial_columns(made_up_finalist(chance, problem)))
                 best, owner = trials[-1], {"problem_id": number, "run_id": RUN.id}
                 tables[FinalsRow].append({"id": number, "uid": slot, "problem_id": number, "default_config": "{}"})
                 tables[TrialRow] += [

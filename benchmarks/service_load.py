@@ -23,7 +23,7 @@ from urllib.parse import urlencode
 
 from benchmarks import large_store
 from benchmarks.harness import TILETUNE, run_json, table, write_report
-from benchmarks.large_store import BUILDS, DEVICES, RUN, SPECS, made_up_trial, random_problems
+from benchmarks.large_store import BUILDS, DEVICES, RUN, SPECS, made_up_finalist, made_up_trial, random_problems
 from tests.postgres import Postgres
 from tiletune.core.jobs import JobRequest, Offer
 from tiletune.core.lookup import Match
@@ -87,7 +87,7 @@ def a_worker_uploading(url: str, store: Store, seed: int) -> Iterator[None]:
             for _ in range(UPLOADED_TRIALS):
                 remote.add_trials(problem, RUN, [made_up_trial(chance)], token=lease.token)
                 time.sleep(UPLOAD_SECONDS / UPLOADED_TRIALS)
-            finalists = tuple(made_up_trial(chance, 21) for _ in range(7))
+            finalists = tuple(made_up_finalist(chance, problem, 21) for _ in range(7))
             remote.add_finals(problem, RUN, Finals(finalists, finalists[0].config), token=lease.token)
             remote.finish(lease.token, None)
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from tiletune.core import ceilings, snapshot
+from tiletune.core import ceilings, grids, snapshot
 from tiletune.core.device import Device
 from tiletune.core.jobs import JobRequest, Offer
 from tiletune.core.records import Build, Finals, Problem, Run, Status, Trial, Winner, new_id, now
+from tiletune.core.spaces.swiglu import SPACE
 
 H200 = Device("NVIDIA H200", "sm_90", 132, 232448, 62914560)
 H100 = Device("NVIDIA H100 PCIe", "sm_90", 114, 232448, 52428800)
@@ -15,6 +16,8 @@ SPECS = {spec.name: spec for spec in snapshot.shipped().kernels}
 KNOWN_KERNELS = ", ".join(sorted(SPECS))
 BUILT_IN = SPECS.keys() - ceilings.SHAPES.keys()
 DEFAULT = {"BLOCK": 1}
+# Configs that SwiGLU accepts for any shape, one for each BLOCK. Only those are lent to another shape or revision.
+ALLOWED = list({each["BLOCK"]: each for each in grids.expand(SPACE.grids[:1]) if SPACE.constraint(each, {})}.values())
 
 
 def shape(rows=128, width=5760, dtype="bfloat16", tracked=False):

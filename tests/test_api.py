@@ -6,14 +6,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import service, tiletune_json
-from tests.records import H100, H200, KNOWN_KERNELS, RUN, SPECS, crown, problem, shape, timed
+from tests.records import ALLOWED, H100, H200, KNOWN_KERNELS, RUN, SPECS, crown, problem, shape, timed
 from tiletune.client import Client
 from tiletune.core import snapshot
 from tiletune.core.device import INTERPRETER
 from tiletune.core.records import Status, Trial
 from tiletune.store import Store
 
-A, B = {"BLOCK": 2}, {"BLOCK": 3}
+A, B = ALLOWED[:2]
 ASKED = {"kernel": "swiglu", "device": "NVIDIA H200", **shape()}
 JOB = {"kernel": "swiglu", "device": "NVIDIA H200", "shapes": [shape()], "budget": 8}
 

@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 from tests.processes import service
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
-from tests.records import H200, SPECS, crown, problem, shape, winner
+from tests.records import ALLOWED, H200, SPECS, crown, problem, shape, winner
 from tiletune.client import Client, choices, disk_cache, explain, refresh, resolve, runtime
 from tiletune.client import service as http_client
 from tiletune.core import snapshot
@@ -101,14 +101,14 @@ NONSENSE = {
 
 @pytest.mark.parametrize("kind", NONSENSE)
 def test_a_broken_service_costs_one_warning_for_all_devices(kind):
-    cache(winner({"BLOCK": 2}))
+    cache(winner(ALLOWED[0]))
     fault = dict(NONSENSE[kind])
     reply = [fault.pop("reply")] if fault else []
     with fake_service(*reply, **fault) as url, pytest.warns(UserWarning, match="cached and default") as warned:
         client = Client(url)
         answers = [client.best("swiglu", device=H200.name, **shape(rows=rows)) for rows in (128, 256)]
         assert client.best("swiglu", device="another", **shape()).match == "default"
-    assert [(each.match, each.config) for each in answers] == [("exact", {"BLOCK": 2}), ("nearest_shape", {"BLOCK": 2})]
+    assert [(each.match, each.config) for each in answers] == [("exact", ALLOWED[0]), ("nearest_shape", ALLOWED[0])]
     assert len(warned) == 1
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.records import BUILD, H100, H200, SPECS, shape, winner
+from tests.records import ALLOWED, BUILD, H100, H200, SPECS, shape, winner
 from tiletune.core.axes import Axis
 from tiletune.core.device import INTERPRETER, Device
 from tiletune.core.lookup import Catalog
@@ -16,17 +16,17 @@ from tiletune.core.records import Build
 
 def ask(winners, device=H200, build=(BUILD.triton, BUILD.source), **axes):
     answers = Catalog(SPECS.values(), winners).candidates("swiglu", shape(**axes), device, *build)
-    return [(answer.match, answer.config and answer.config["id"]) for answer in answers]
+    return [(answer.match, answer.config and ALLOWED.index(answer.config)) for answer in answers]
 
 
 def test_the_five_tiers_in_order():
     winners = [
-        winner({"id": 6}, device=H100, rows=256),
-        winner({"id": 5}, device=H100),
-        winner({"id": 4}, rows=512),
-        winner({"id": 3}, rows=64),
-        winner({"id": 2}, build=Build("3.9.0", "aaaa")),
-        winner({"id": 1}, rows=100),
+        winner(ALLOWED[6], device=H100, rows=256),
+        winner(ALLOWED[5], device=H100),
+        winner(ALLOWED[4], rows=512),
+        winner(ALLOWED[3], rows=64),
+        winner(ALLOWED[2], build=Build("3.9.0", "aaaa")),
+        winner(ALLOWED[1], rows=100),
     ]
     assert ask(winners) == [
         ("exact", 1),
@@ -51,7 +51,7 @@ def test_the_five_tiers_in_order():
     ],
 )
 def test_how_far_a_shape_may_borrow(axes, match):
-    assert ask([winner({"id": 1})], **axes)[0][0] == match
+    assert ask([winner(ALLOWED[1])], **axes)[0][0] == match
 
 
 @pytest.mark.parametrize(
@@ -68,19 +68,19 @@ def test_how_far_a_shape_may_borrow(axes, match):
     ],
 )
 def test_which_devices_may_borrow(device, match):
-    assert ask([winner({"id": 1}, shared_memory=147_456)], device)[0][0] == match
+    assert ask([winner(ALLOWED[1], shared_memory=147_456)], device)[0][0] == match
 
 
 def test_interpreter_timings_are_never_served_to_a_gpu():
-    winners = [winner({"id": 1}, device=INTERPRETER)]
+    winners = [winner(ALLOWED[1], device=INTERPRETER)]
     assert ask(winners, INTERPRETER)[0] == ("exact", 1)
     assert ask(winners, H200) == ask(winners, Device("GPU", "interpreter")) == [("default", None)]
 
 
 def test_the_default_build_is_the_highest_triton_and_its_last_tuned_source():
     builds = [Build("3.10.0", "old"), Build("3.10.0", "new"), Build("3.9.0", "newest")]
-    winners = [winner({"id": number}, build=build) for number, build in enumerate(builds)]
-    winners.append(winner({"id": 9}, device=INTERPRETER, build=Build("4.0.0", "other")))
+    winners = [winner(ALLOWED[number], build=build) for number, build in enumerate(builds)]
+    winners.append(winner(ALLOWED[3], device=INTERPRETER, build=Build("4.0.0", "other")))
     assert ask(winners, build=(None, None))[:2] == [("exact", 1), ("other_build", 0)]
     assert ask(winners, build=("3.9.0", None))[0] == ("exact", 2)
     assert ask(winners, build=("3.11.0", "old"))[0] == ("other_build", 0)
@@ -89,7 +89,7 @@ def test_the_default_build_is_the_highest_triton_and_its_last_tuned_source():
 def test_winners_outlive_a_new_axis_with_a_default():
     spec = SPECS["swiglu"]
     grown = dataclasses.replace(spec, axes=(*spec.axes, Axis("fused", "bool", default=False)))
-    catalog = Catalog([grown], [winner({"id": 1})])
+    catalog = Catalog([grown], [winner(ALLOWED[1])])
     assert next(catalog.candidates("swiglu", grown.shape(shape()), H200)).match == "exact"
     assert next(catalog.candidates("swiglu", grown.shape({**shape(), "fused": True}), H200)).match == "default"
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.processes import service, tiletune, tiletune_json
 from tests.records import (
+    ALLOWED,
     BUILD,
     DEFAULT,
     H200,
@@ -27,10 +28,11 @@ from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput, Denied, NotFound
 from tiletune.core.overrides import Pin, Withdrawal
 from tiletune.core.records import Status, Trial
+from tiletune.core.values import describe
 
 pytestmark = pytest.mark.usefixtures("either_database")
 
-A, B, C = {"BLOCK": 2}, {"BLOCK": 3}, {"BLOCK": 4}
+A, B, C = ALLOWED[:3]
 
 
 def test_a_pin_outlasts_finals_and_its_end_serves_their_winner(store):
@@ -76,12 +78,12 @@ def test_winners_follow_a_withdrawal_and_its_undoing(store, name):
     stored = len(store.list_trials(0, 100))
 
     assert store.set_withdrawn(getattr(bad, name), True) == Withdrawal(runs=1, winners_changed=2)
-    assert sorted(config["BLOCK"] for config in served(store)) == [2, 4]
+    assert sorted(map(ALLOWED.index, served(store))) == [0, 2]
     assert (B in store.hints(problem(rows=256)), len(store.history(problem()).finals)) == (False, 1)
     assert [each.withdrawn for each in store.list_trials(0, 100)] == [False] * 2 + [True] * 4 + [False] * 2
 
     assert store.set_withdrawn(getattr(bad, name), False) == Withdrawal(runs=1, winners_changed=2)
-    assert (sorted(config["BLOCK"] for config in served(store)), len(store.list_trials(0, 100))) == ([3, 3, 4], stored)
+    assert (sorted(map(ALLOWED.index, served(store))), len(store.list_trials(0, 100))) == ([1, 1, 2], stored)
 
 
 def test_faults_follow_a_withdrawal_in_both_directions(store):
@@ -128,9 +130,9 @@ def test_the_commands_answer_alike_from_a_service_and_from_its_database(store, e
         assert tiletune("jobs", *remote, "show", job["id"], "--wait").returncode == 1
         assert "cancelled" in tiletune("jobs", *remote).stdout
         assert [worker["run"]["card"] for worker in alike("workers")["items"]] == [bad.card]
-        assert alike("pin", *axes, "--config", "BLOCK=1")["config"] == DEFAULT
-        assert [pin["config"] for pin in alike("pin")["items"]] == [DEFAULT]
-        assert "BLOCK=3" in tiletune("pin", *axes, "--undo", *remote).stdout
+        assert alike("pin", *axes, "--config", describe(A))["config"] == A
+        assert [pin["config"] for pin in alike("pin")["items"]] == [A]
+        assert f"BLOCK={B['BLOCK']}" in tiletune("pin", *axes, "--undo", *remote).stdout
         assert tiletune_json("withdraw", "node-7", *remote) == {"runs": 1, "winners_changed": 1}
         assert http.get("/v1/best", params={"kernel": "swiglu", "device": H200.name, **shape()}).json()["config"] == A
 
@@ -168,11 +170,12 @@ def test_a_pin_survives_a_new_axis_and_can_still_be_ended(store):
         return store.view().best("swiglu", shape(), H200).config
 
     crown(store, A)
-    store.pin(problem(), DEFAULT)
+    crown(store, B)
+    store.pin(problem(), A)
     axes = (*SPECS["swiglu"].axes, Axis("clamp", "bool", default=False))
     store.register(H200, [dataclasses.replace(SPECS["swiglu"], axes=axes)])
     store.add_finals(dataclasses.replace(problem(), shape=shape() | {"clamp": False}), RUN, finals(C))
-    assert best() == DEFAULT
+    assert best() == A
     store.pin(Pin("swiglu", H200.name, shape(), None).problem(store.view()), None)
     assert best() == C
 

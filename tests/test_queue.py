@@ -7,7 +7,21 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import select
 
-from tests.records import BUILD, H100, H200, SPECS, enrolled, finals, offer, problem, served, shape, submit, timed
+from tests.records import (
+    ALLOWED,
+    BUILD,
+    H100,
+    H200,
+    SPECS,
+    enrolled,
+    finals,
+    offer,
+    problem,
+    served,
+    shape,
+    submit,
+    timed,
+)
 from tiletune.core import limits
 from tiletune.core.axes import Axis
 from tiletune.core.errors import QueueFull
@@ -19,7 +33,7 @@ from tiletune.store.models import Base, UtcTime
 
 pytestmark = pytest.mark.usefixtures("either_database")
 
-A, B = {"BLOCK": 2}, {"BLOCK": 3}
+A, B = ALLOWED[:2]
 NEWER = Build("3.9.0", "aaaa")
 
 

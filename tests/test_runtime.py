@@ -18,7 +18,7 @@ from triton.runtime.errors import OutOfResources
 
 from tests.processes import eventually, service, tiletune, tiletune_json
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
-from tests.records import BUILD, BUILT_IN, H100, H200, RUN, SPECS, crown, problem, shape, winner
+from tests.records import ALLOWED, BUILD, BUILT_IN, H100, H200, RUN, SPECS, crown, problem, shape, winner
 from tiletune.cli import machine
 from tiletune.client import Client, choices, disk_cache, explain, misses, precompile, refresh, resolve, runtime, sources
 from tiletune.client.library import Library
@@ -104,14 +104,14 @@ def test_a_copy_of_a_winner_that_was_found_wrong_is_lent_to_nobody(store, found_
         build = {"triton": "3.9.0", "source": "bbbb"}
         return [Client().best("swiglu", device=d.name, **build, **shape(rows=rows)).match for d, rows in asked]
 
-    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 2})], H200, store="another"))
+    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], [winner(ALLOWED[0])], H200, store="another"))
     disk_cache.write(H200, "another database", content)
     disk_cache.write(H100, "another database", resealed(content.replace(b'"another"', b'"a third"')))
     for each in (H200, H100):
         store.register(each, [SPECS["swiglu"]])
         machine.share_winners(store, each)
     assert answers() == ["nearest_shape", "other_build", "similar_device"]
-    store.add_trials(problem(build=found_with), RUN, [Trial({"BLOCK": 2}, Status.WRONG, reason="differs")])
+    store.add_trials(problem(build=found_with), RUN, [Trial(ALLOWED[0], Status.WRONG, reason="differs")])
     machine.update_cache(store)
     assert answers() == ["default"] * 3
 
@@ -138,7 +138,7 @@ def test_sources_rank_by_tier_then_service_cache_and_package(store, http, monkey
 @pytest.mark.shipped
 def test_explain_names_the_source_the_tier_and_why_each_better_candidate_was_skipped(store, http, device, caplog):
     crown(store, {"BLOCK": "removed"}, **here())
-    crown(store, config(128), **here(build=BUILD))
+    crown(store, config(128), **here(build=dataclasses.replace(SWIGLU.build, triton="3.0.0")))
     crown(store, config(2048), **here(rows=16))
     store.add_trials(problem(**here()), RUN, [Trial(config(2048), Status.WRONG, reason="differs")])
     cache(winner(config(1024), **here(rows=32)))
@@ -422,9 +422,9 @@ PLACES = st.fixed_dictionaries(
 def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tuned, faulted, asked):
     spec, by_slot = SPECS["swiglu"], {}
     for number, place in enumerate(tuned):
-        made = dataclasses.replace(winner({"BLOCK": number % 3}, **place), shipped=number % 4 == 0)
+        made = dataclasses.replace(winner(ALLOWED[number % 3], **place), shipped=number % 4 == 0)
         by_slot[place["device"], place["build"], *spec.bucket(made.problem.shape).values()] = made
-    faults = [Fault(problem(**place), {"BLOCK": 1}, Status.WRONG, "") for place in [*faulted, asked]]
+    faults = [Fault(problem(**place), ALLOWED[1], Status.WRONG, "") for place in [*faulted, asked]]
     content = snapshot.encode(snapshot.Snapshot([spec], list(by_slot.values()), None, faults))
     whole, wanted = Catalog([spec], by_slot.values(), faults), problem(**asked)
     for variant in (content, json.dumps(json.loads(content), indent=1).encode()):

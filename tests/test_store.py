@@ -6,7 +6,22 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import text
 
-from tests.records import BUILD, DEFAULT, H100, H200, RUN, SPECS, crown, finals, problem, retried, served, shape, timed
+from tests.records import (
+    ALLOWED,
+    BUILD,
+    DEFAULT,
+    H100,
+    H200,
+    RUN,
+    SPECS,
+    crown,
+    finals,
+    problem,
+    retried,
+    served,
+    shape,
+    timed,
+)
 from tiletune.client import Client, disk_cache
 from tiletune.core import snapshot
 from tiletune.core.axes import Axis
@@ -15,7 +30,7 @@ from tiletune.core.records import Finals, Status, Trial, now
 
 pytestmark = pytest.mark.usefixtures("either_database")
 
-A, B = {"BLOCK": 2}, {"BLOCK": 3}
+A, B = ALLOWED[:2]
 
 
 def test_trials_come_back_as_they_went_in_and_only_once(store):

@@ -27,7 +27,7 @@ BUILT_IN: frozenset[str] = frozenset(_PLACES)
 
 def allows(kernel: str, config: Config, shape: Shape) -> bool:
     """Whether a kernel in `BUILT_IN` accepts `config=` for a parsed shape."""
-    space = _space_of(kernel)
+    space = space_of(kernel)
     try:
         return space.allows(config, shape)
     except (LookupError, TypeError, AttributeError, ArithmeticError):  # Another revision may have other axes.
@@ -35,7 +35,8 @@ def allows(kernel: str, config: Config, shape: Shape) -> bool:
 
 
 @functools.cache
-def _space_of(kernel: str) -> "Space":
+def space_of(kernel: str) -> "Space":
+    """The space of a kernel in `BUILT_IN`."""
     module, variable = _PLACES[kernel]
     space: Space = getattr(importlib.import_module(f"{__name__}.{module}"), variable)
     return space
