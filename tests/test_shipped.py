@@ -1,6 +1,8 @@
 """The results that come with the package."""
 
 import dataclasses
+import itertools
+import math
 import subprocess
 import sys
 import warnings
@@ -18,6 +20,7 @@ from tiletune.client.registry import find_kernel, load_kernels
 from tiletune.core import archive, ceilings, snapshot
 from tiletune.core.device import INTERPRETER
 from tiletune.core.files import read_content
+from tiletune.core.lookup import Catalog
 from tiletune.core.records import SHIPPED_HOST, Build
 from tiletune.tuner.checking import find_difference
 from tiletune.tuner.shapes import suite_shapes
@@ -54,6 +57,37 @@ def test_a_fresh_install_serves_them_with_no_service():
     for winner in WINNERS:
         tuned = winner.problem
         assert Client().best(tuned.kernel, device=tuned.device.name, **tuned.shape).config == winner.config
+
+
+def shapes_around(winner):
+    """Its own, and with each ranged size in turn from a quarter to four times its value."""
+    tuned, spec = winner.problem, SPECS[winner.problem.kernel]
+    for axis in (axis for axis in spec.axes if axis.ranged and axis.kind == "int"):
+        for ratio in (0.25, 0.5, 0.8, 1, 2, 4):
+            size = math.ceil(tuned.shape[axis.name] * ratio / axis.multiple_of) * axis.multiple_of
+            yield spec.shape(tuned.shape | {axis.name: size})
+
+
+@pytest.mark.parametrize("source", [None, "another revision"])
+def test_they_are_lent_but_never_where_the_kernel_refuses_them(source):
+    catalog, matches, refused = Catalog(SPECS.values(), WINNERS), set(), []
+    for winner in WINNERS:
+        tunable = find_kernel(winner.problem.kernel)
+        for shape, device in itertools.product(shapes_around(winner), (winner.problem.device, H100)):
+            answer = next(catalog.candidates(tunable.name, shape, device, source=source))
+            matches.add((tunable.name, answer.match))
+            if answer.config is not None and not tunable.allows(answer.config, shape):
+                refused.append((shape, answer))
+    assert refused == []
+    assert matches >= set(itertools.product(SPECS, ("nearest_shape", "similar_device")))
+
+
+def test_best_lends_the_next_nearest_winner_where_the_nearest_is_refused(store):
+    shape = SPECS["routing"].shape({"tokens": 256, "experts": 32, "topk": 4, "dtype": "bfloat16"})
+    store.merge(archive.shipped())
+    device = WINNERS[0].problem.device
+    for answer in (store.view().best("routing", shape, device), Client().best("routing", device=device.name, **shape)):
+        assert (answer.match, find_kernel("routing").allows(answer.config, shape)) == ("nearest_shape", True)
 
 
 def test_in_a_database_they_yield_to_its_own_results_and_spare_no_finals(either_database, store):
