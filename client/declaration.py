@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from tiletune.client.code_hash import code_hash
+from tiletune.client.code_hash import code_hash, hashed_code
+from tiletune.client.compiler_settings import build_of
 from tiletune.core import grids
 from tiletune.core.axes import Axis
 from tiletune.core.caching import cached
@@ -69,11 +70,13 @@ class Tunable:
     def spec(self) -> KernelSpec:
         return KernelSpec(self.name, tuple(self.axes), self.summary)
 
-    @cached
+    @property
     def build(self) -> Build:
-        import triton
-
-        return Build(triton.__version__, code_hash(self.launch))
+        """Follows changes to the constants, rewritten source and the compiler's settings."""
+        code = vars(self).get("_code")
+        if code is None or code.is_stale():
+            code = vars(self)["_code"] = hashed_code(self.launch, supplier=self.make_inputs)
+        return build_of(code.digest)
 
     @cached
     def check_source(self) -> str:

@@ -64,7 +64,7 @@ def on_gpus(monkeypatch, *devices):
     """Returns a function that gives the block which a launch on one of these devices gets."""
     monkeypatch.setattr(runtime, "probe", lambda index=0: devices[index])
     tunable = dataclasses.replace(SWIGLU, launch=lambda chosen: chosen["BLOCK"])
-    tunable.__dict__["build"] = BUILD
+    monkeypatch.setattr(type(tunable), "build", BUILD)
     return lambda index, **axes: runtime.launch(tunable, SMALL | axes, torch.device("cuda", index), None)
 
 
@@ -353,12 +353,12 @@ def test_a_child_forked_while_a_kernel_is_hashed_does_not_hang(no_gpu):
 import os, signal, threading
 from tests.programs import SMALL
 from tiletune.client import declaration, resolve
-real, hashing, forked = declaration.code_hash, threading.Event(), threading.Event()
-def held_up(function):
+real, hashing, forked = declaration.hashed_code, threading.Event(), threading.Event()
+def held_up(function, **options):
     hashing.set()
     forked.wait()
-    return real(function)
-declaration.code_hash = held_up
+    return real(function, **options)
+declaration.hashed_code = held_up
 threading.Thread(target=lambda: resolve("swiglu", **SMALL)).start()
 hashing.wait()
 child = os.fork()
