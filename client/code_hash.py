@@ -53,10 +53,10 @@ def hashed_code(*roots: Any, undecorated: Any = None, supplier: Any = None) -> H
     Of the function `undecorated` only the innermost decorator counts, as the others hold its search space.
     `supplier` makes the roots' arguments, so the jit functions that it reaches count too.
     """
-    foreign = values.foreign_to(roots)
-    supplied = reach([supplier], foreign)
+    foreign, own = values.foreign_to(roots), values.packages_of(roots)
+    supplied = reach([supplier], foreign, own)
     kernels = [code for code, _ in supplied.functions.values() if values.is_jit(code)]
-    reached = reach([*roots, *kernels], foreign, supplied.assigned)
+    reached = reach([*roots, *kernels], foreign, own, supplied.assigned)
     hasher = _Hasher(roots, undecorated.fn if values.is_jit(undecorated) else undecorated, reached)
     return HashedCode(hasher.digest(), reached.watch.has_changed)
 
@@ -234,7 +234,7 @@ class _Hasher:
             return all(each is vars(builtins).get(name, None) or _is_foreign_module(each) for name, each in found)
         if isinstance(read.owner, type) and (definition := self._written.get(id(read.owner))):
             node = dict(assignments(definition.node)).get(read.step.key)
-            value = read.value.value if isinstance(read.owner, enum.EnumType) and read.text else read.value
+            value = read.value.value if isinstance(read.value, enum.Enum) else read.value
             return bool(node and read.text and values.full_text(_literal(node)) == values.full_text(value))
         return False
 

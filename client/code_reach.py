@@ -74,15 +74,18 @@ class State:
         return id(value) in self.kept or any(self.is_changed(item, depth - 1) for item in list(items))
 
 
-def reach(roots: Iterable[Any], foreign: Set[str], state: State | None = None) -> "Reach":
-    """`state` is what other code, which runs along with this, assigns."""
-    first = Reach(roots := list(roots), foreign, state or State())
-    return first if first.assigned.places <= first.state.places else Reach(roots, foreign, first.assigned)
+def reach(roots: Iterable[Any], foreign: Set[str], own: Set[str], state: State | None = None) -> "Reach":
+    """Of installed packages, it follows those in `own`, and the modules that use Triton.
+
+    `state` is what other code, which runs along with this, assigns.
+    """
+    first = Reach(roots := list(roots), foreign, own, state or State())
+    return first if first.assigned.places <= first.state.places else Reach(roots, foreign, own, first.assigned)
 
 
 class Reach:
-    def __init__(self, roots: list[Any], foreign: Set[str], state: State) -> None:
-        self.foreign, self.state, self.watch = foreign, state, Watch()
+    def __init__(self, roots: list[Any], foreign: Set[str], own: Set[str], state: State) -> None:
+        self.foreign, self._own, self.state, self.watch = foreign, own, state, Watch()
         self.assigned = State(set(state.places), dict(state.kept))
         self.functions: dict[int, tuple[Any, Definition]] = {}
         """Functions and jit functions, by id."""
@@ -137,7 +140,7 @@ class Reach:
         self._entered[key] = code, arguments, named
         if values.is_jit(code) or inspect.isfunction(code):
             function = code.fn if values.is_jit(code) else code
-            if not values.is_foreign_function(function, self.foreign):
+            if not (values.is_foreign_function(function, self.foreign) or self._is_elsewhere(code)):
                 names = function.__code__.co_varnames[: function.__code__.co_argcount]
                 self._waiting.append((code, dict(zip(names, arguments, strict=False)) | named))
             self._enter(vars(function).get("__wrapped__", MISSING), *arguments, **named)
@@ -158,6 +161,9 @@ class Reach:
             self._enter_object(code, arguments, named)
         elif callable(code) and not isinstance(code, type):
             self._enter(getattr(code, "__wrapped__", MISSING), *arguments, **named)
+
+    def _is_elsewhere(self, code: Any) -> bool:
+        return inspect.isfunction(code) and values.is_of_another_library(code, self._own)
 
     def _enter_object(self, value: Any, arguments: tuple[Any, ...], named: Bound) -> None:
         for name in _IMPLICIT:
@@ -295,7 +301,7 @@ class Reach:
         if isinstance(owner, type) and (member := _function_in(found)):
             if values.foreign_name(member, self.foreign) == step.key:  # Such as a named tuple's `_replace`.
                 self._use(value)
-            else:
+            elif not self._is_elsewhere(member):
                 self._note(owner, step, member, "held", is_last=True)
             self._enter_methods(value, step.key, (), {})
             return MISSING

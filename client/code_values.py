@@ -27,6 +27,23 @@ def foreign_to(roots: Iterable[Any]) -> Set[str]:
     return FOREIGN_PACKAGES | ({"tiletune"} - {package(root.fn if is_jit(root) else root) for root in roots})
 
 
+def packages_of(roots: Iterable[Any]) -> Set[str]:
+    def innermost(root: Any) -> Any:
+        if isinstance(root, functools.partial):
+            return innermost(root.func)
+        return root.fn if is_jit(root) else root
+
+    return {package(innermost(root)) for root in roots}
+
+
+def is_of_another_library(function: Any, own: Set[str]) -> bool:
+    """Whether it is installed code with no part in kernels, such as a logging library's, whose state is its own."""
+    scope, file = function.__globals__, function.__code__.co_filename
+    if "triton" in scope or "tl" in scope or str(scope.get("__name__")).partition(".")[0] in own:
+        return False
+    return "site-packages" in file or "dist-packages" in file
+
+
 def is_of_triton(value: Any) -> bool:
     return any(package(kind) == "triton" for kind in type(value).__mro__)
 

@@ -24,6 +24,7 @@ INGREDIENTS = {
     "named tuple": "box = collections.namedtuple('Box', 'scale lock')(V, threading.Lock())\nroot = lambda: box.scale",
     "enum member": "Mode = enum.Enum('Mode', 'A B')\nmode = Mode(V)\nroot = lambda: mode is Mode.A",
     "enum value": "Mode = enum.Enum('Mode', {'A': V})\nroot = lambda: Mode.A.value",
+    "table of an enum": "class Mode(enum.Enum): A = 0\nMode.SIZES = [V]\nroot = lambda: Mode.SIZES",
     "nested": NAMESPACE + "outer = types.SimpleNamespace(all=[box])\nroot = lambda: outer.all[0].scale",
     "property": HOLDER
     + "    @property\n    def twice(self): return 2 * self.scale\nh = Hook(V)\nroot = lambda: h.twice",
@@ -124,6 +125,15 @@ def test_running_the_code_does_not_change_its_hash(tmp_path, source):
     root(), root()
     assert code_hash(root) == before.digest
     assert not before.is_stale()
+
+
+def test_the_state_of_an_installed_library_does_not_count(tmp_path):
+    (installed := tmp_path / "site-packages").mkdir()
+    library = load(installed, "del triton, tl\nclass Log:\n    def info(self): return self.started\nlog = Log()")
+    root = load(tmp_path, f"from {library.__name__} import log\nroot = lambda: log.info()").root
+    before = code_hash(root)
+    library.log.started = time.time()
+    assert code_hash(root) == before
 
 
 def test_what_is_not_read_does_not_count(tmp_path):
