@@ -109,3 +109,10 @@ def test_a_kernel_that_cannot_be_imported_is_compiled_for_its_program_all_the_sa
     with contextlib.closing(CompilePool([], seconds=120, size=1)) as pool:
         assert pool.submit(request).result().status == "ok"
     assert subprocess.check_output([sys.executable, script, "launch"], text=True) == "[True]\n"
+
+
+def test_the_pool_builds_the_programs_binary_or_none(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-pno:cacheprovider", "tests/compiler_cases.py"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
