@@ -55,7 +55,8 @@ def best(
             f"measured: {describe(answer['shape'])} on {answer['device']}, Triton {build['triton']}, {build['source']}"
         )
         by_default = answer.get("checked_against") == "default"
-        print("checked:  against " + ("the default config's result" if by_default else "the reference"))
+        judge = "the default config's result" if by_default else "the reference"
+        print(f"checked:  against {judge}, on {'this' if answer.get('checked_on_shape') else 'another'} shape")
 
 
 def _local_device() -> Device:

@@ -26,10 +26,12 @@ def require_libraries() -> None:
         raise BadInput(reason)
 
 
-def open_for_writing(db: str | None, lease_seconds: float = LEASE_SECONDS) -> "Store":
+def open_for_writing(db: str | None, lease_seconds: float = LEASE_SECONDS, shares_faults: bool = False) -> "Store":
+    """A process that tunes `shares_faults` with the programs on this machine as it finds them."""
+    from tiletune.cli.sharing_store import SharingStore
     from tiletune.store import Store
 
-    store = Store(db, lease_seconds)
+    store = (SharingStore if shares_faults else Store)(db, lease_seconds)
     atexit.register(store.database.close)  # Folds the write-ahead log into the database's one file.
     store.database.check_writable()
     return store

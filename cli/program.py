@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tiletune.cli.output import say
@@ -10,16 +10,23 @@ from tiletune.cli.tune_report import Failure, Report, Work
 from tiletune.client.declaration import Tunable
 from tiletune.client.registry import Declared
 from tiletune.core.errors import BadInput, TiletuneError, some_of
-from tiletune.core.values import canonical, describe
+from tiletune.core.values import Config, canonical, describe
 from tiletune.tuner.launches import program
+from tiletune.tuner.launches.entries import MOST_LAUNCHES_PER_BUCKET, Recorded
+from tiletune.tuner.launches.samples import MOST_ALIKE_LAUNCHES
 from tiletune.tuner.shapes import valid_shape
 
 
 def record_program(
-    command: Sequence[str], folder: Path, kernels: Mapping[str, Declared], report: Report, as_json: bool
+    command: Sequence[str],
+    folder: Path,
+    kernels: Mapping[str, Declared],
+    report: Report,
+    as_json: bool,
+    tune_now: Callable[[Recorded], Config | None],
 ) -> list[Work]:
     say(f"Recording the launches of `{shlex.join(command)}`. If it is a server, end it with Ctrl-C.")
-    exit_code = program.run_recorded(command, folder, sys.stderr.fileno() if as_json else None)
+    exit_code = program.run_recorded(command, folder, sys.stderr.fileno() if as_json else None, tune_now)
     found = program.gather(folder)
 
     work: list[Work] = [(each, each.launches[0][0]) for each in found.recorded]
@@ -43,6 +50,12 @@ def record_program(
         report.warnings.append(
             f"the program will not use the winners of {some_of(uninstalled)} until it calls "
             "tiletune.client.install() before importing them"
+        )
+    if found.unchecked:
+        report.warnings.append(
+            f"some launches of {some_of(found.unchecked)} differ from all that were checked: a key's first "
+            f"{MOST_ALIKE_LAUNCHES} distinct launches are, and up to {MOST_LAUNCHES_PER_BUCKET} with a new kind of "
+            "size or scalar; put the arguments that a config may depend on into `key`"
         )
     if found.left_to_triton:
         names = some_of(found.left_to_triton)

@@ -1,6 +1,7 @@
 """`tiletune tune`."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +18,8 @@ from tiletune.client.registry import Declared, is_for_workers
 from tiletune.core import grids
 from tiletune.core.errors import BadInput, NotFound, TiletuneError, Unavailable
 from tiletune.core.names import full_name
-from tiletune.core.values import canonical
+from tiletune.core.values import Config, canonical
+from tiletune.tuner.launches.entries import Recorded
 from tiletune.tuner.processes import start_fork_server
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES
 from tiletune.tuner.shapes import valid_shape
@@ -64,7 +66,7 @@ def tune(
 
     settings, modules = Options(strategy, budget, seconds, seed, fresh), modules or []
     given, report = options.assignments(None if run else axes), Report()
-    store = machine.open_for_writing(db)
+    store = machine.open_for_writing(db, shares_faults=True)
 
     with (
         contextlib.closing(CompilePool(modules, trial_seconds)) as pool,
@@ -73,7 +75,8 @@ def tune(
     ):
         gpus, kernels = machine.count_gpus(tuner), machine.load_quietly(modules)
         if run:
-            work = record_program([kernel or "", *(axes or ())], Path(folder), kernels, report, as_json)
+            tune_now = functools.partial(_tune_now, tuner, settings)
+            work = record_program([kernel or "", *(axes or ())], Path(folder), kernels, report, as_json, tune_now)
         else:
             work = _work(tuner, kernels, kernel, given, shapes, suite and machine.suite_here(suite, gpus))
             for each, shape in work:
@@ -126,6 +129,17 @@ def _work(
                 )
                 work.setdefault((tunable.name, canonical(shape)), (tunable, shape))
     return list(work.values())
+
+
+def _tune_now(tuner: "Tuner", settings: "Options", recorded: Recorded) -> Config | None:
+    """Whatever goes wrong here is reported when the launch is tuned again, after the program has ended."""
+    say(f"The program reads the best_config of {recorded.name}, so it waits while that launch is tuned.")
+    try:
+        return tuner.tune(recorded, recorded.launches[0][0], settings).winner.config
+    except TiletuneError:
+        return None
+    finally:
+        tuner.rest()
 
 
 def _tune_all(tuner: "Tuner", work: list[Work], settings: "Options", report: Report) -> None:

@@ -94,7 +94,7 @@ def _connect(
     url: str | None, db: str | None, stop: threading.Event, stack: contextlib.ExitStack
 ) -> tuple[Dispatcher, Desk, Callable[[Device], None]]:
     if url is None:
-        store = machine.open_for_writing(db)
+        store = machine.open_for_writing(db, shares_faults=True)
         return store, DatabaseDesk(store), machine.winners_sharer(store)
     from tiletune.tuner.remote import Remote
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from tiletune.client import misses
+from tiletune.client.fallbacks import failures_of, fallbacks
 from tiletune.client.library import Library
 from tiletune.client.notices import warn
 from tiletune.client.probe import is_capturing
@@ -15,6 +16,7 @@ from tiletune.client.shelf import Shelf
 from tiletune.client.sources import SERVICE, UnreadablePin
 from tiletune.core import grids
 from tiletune.core.device import Device
+from tiletune.core.errors import NoRightConfig
 from tiletune.core.lookup import Answer, Match, answer_of
 from tiletune.core.misses import Miss
 from tiletune.core.records import Winner
@@ -46,8 +48,8 @@ class Choices:
     def __init__(self, library: Library | None = None, earlier: "Choices | None" = None) -> None:
         self.hits: dict[tuple[Any, ...], Answer] = {}
         """By whatever the callers have at hand, so that a repeated call costs one lookup."""
-        self.plans: dict[Hashable, tuple[Any, dict[str, Any]]] = {}
-        """Likewise for decorated kernels: Triton's config, and its values."""
+        self.plans: dict[Hashable, tuple[Any, ...]] = {}
+        """Likewise for decorated kernels: Triton's config, its values, and what shows that neither was edited."""
         self.current_gpu: Callable[[], int] | None = None
         self._libraries = {library.url: library} if library else {}
         self._shelves: dict[Bucket, Shelf] = {}
@@ -67,7 +69,10 @@ class Choices:
         reports: bool = True,
         survivors: Sequence[Config] | None = None,
     ) -> Choice:
-        """`survivors` are the configs that a decorated kernel's pruning function leaves."""
+        """`survivors` are the configs that a decorated kernel's pruning function leaves.
+
+        With them, the answer has a config only if it is a winner's: `fallbacks` gives the others.
+        """
         try:
             choice = self._choose(tunable, shape, device, survivors)
             if reports and choice.answer.match is not Match.EXACT:
@@ -76,12 +81,43 @@ class Choices:
                 misses.report(self.library.url, _bucket(tunable, shape, device)[2], miss)
         except UnreadablePin:
             raise
-        except Exception as error:  # The default config is always right, so no fault of ours need reach the program.
-            if not self._has_warned:
-                self._has_warned = True
-                warn(f"tiletune uses default configs, as a lookup for {tunable.name} failed: {error!r}")
-            return Choice(_default(tunable, shape), None, (), None, repr(error))
-        return choice
+        except Exception as error:
+            self._warn_of(tunable, error)
+            choice = Choice(Answer(tunable.name, Match.DEFAULT), None, (), None, repr(error))
+        if choice.winner is not None or survivors is not None:
+            return choice
+        return choice._replace(answer=Answer(tunable.name, Match.DEFAULT, self._fallback(tunable, shape, device)))
+
+    def fallbacks(self, tunable: Declared, shape: Shape, device: Device, configs: Sequence[Config]) -> list[Config]:
+        """`configs` in the order in which a launch without a winner tries them, less those known to be wrong."""
+        try:
+            ordered = fallbacks(tunable, shape, device, configs, self.shelf(tunable, shape, device))
+        except (UnreadablePin, NoRightConfig):
+            raise
+        except Exception as error:
+            self._warn_of(tunable, error)
+            ordered = list(configs)
+        refused = self._refusals.get(_bucket(tunable, shape, device), {})
+        # One that was refused before comes last, as other arguments may have been the cause.
+        return sorted(ordered, key=lambda config: canonical(config) in refused) if refused else ordered
+
+    def has_faults(self, tunable: Declared, device: Device) -> bool:
+        """Whether any are known of a kernel of this name."""
+        try:
+            return tunable.name in self.library.shelf(device, may_wait=not is_capturing()).faults
+        except UnreadablePin:
+            raise
+        except Exception as error:
+            self._warn_of(tunable, error)
+            return False
+
+    def shelf(self, tunable: Declared, shape: Shape, device: Device) -> Shelf:
+        if (shelf := self._shelves.get(bucket := _bucket(tunable, shape, device))) is None:
+            shelf = self.library.shelf(device, may_wait=not is_capturing())
+            # A bucket that was settled during a capture keeps that config when the service's winners arrive.
+            if not self.library.is_final(shelf):
+                shelf = self._shelves.setdefault(bucket, shelf)
+        return shelf
 
     def remember(self, key: tuple[Any, ...], answer: Answer) -> None:
         if len(self.hits) >= MOST_REMEMBERED:
@@ -89,7 +125,7 @@ class Choices:
         with contextlib.suppress(TypeError):  # An axis may be given as an array, which cannot be hashed.
             self.hits[key] = answer
 
-    def plan(self, key: Hashable, plan: tuple[Any, dict[str, Any]]) -> None:
+    def plan(self, key: Hashable, plan: tuple[Any, ...]) -> None:
         if len(self.plans) >= MOST_REMEMBERED:
             self.plans.clear()
         with contextlib.suppress(TypeError):
@@ -119,18 +155,28 @@ class Choices:
         return first.name == SERVICE and (first.trouble is not None or tunable.name in known)
 
     def _choose(self, tunable: Declared, shape: Shape, device: Device, survivors: Sequence[Config] | None) -> Choice:
-        bucket, build = _bucket(tunable, shape, device), tunable.build
+        bucket, shelf = _bucket(tunable, shape, device), self.shelf(tunable, shape, device)
         rejected: list[Rejection] = []
-        if (shelf := self._shelves.get(bucket)) is None:
-            shelf = self.library.shelf(device, may_wait=not is_capturing())
-            # A bucket that was settled during a capture keeps that config when the service's winners arrive.
-            if not self.library.is_final(shelf):
-                shelf = self._shelves.setdefault(bucket, shelf)
-        for match, winner, objection in shelf.ranking(tunable.spec, shape, device, build):
+        for match, winner, objection in shelf.ranking(tunable.spec, shape, device, tunable.build):
             if not (reason := objection or self._objection(bucket, shape, winner.config, survivors)):
-                return Choice(answer_of(match, winner), winner, rejected, shelf)
+                return Choice(answer_of(match, winner, tunable.spec, shape), winner, rejected, shelf)
             rejected.append(Rejection(match, winner, reason))
-        return Choice(_default(tunable, shape), None, rejected, shelf)
+        return Choice(Answer(tunable.name, Match.DEFAULT), None, rejected, shelf)
+
+    def _fallback(self, tunable: Declared, shape: Shape, device: Device) -> Config:
+        """Listing a whole space takes milliseconds, so that is done only if the default has failed."""
+        default = tunable.default(shape)
+        try:
+            has_failed = failures_of(tunable, default, device, self.shelf(tunable, shape, device))
+        except Exception:  # `choose` has warned of it.
+            return default
+        return self.fallbacks(tunable, shape, device, tunable.configs(shape))[0] if has_failed else default
+
+    def _warn_of(self, tunable: Declared, error: Exception) -> None:
+        """No fault of the lookup itself need reach the program, which then runs as it would untuned."""
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"tiletune uses default configs, as a lookup for {tunable.name} failed: {error!r}")
 
     def _objection(
         self, bucket: Bucket, shape: Shape, config: Config, survivors: Sequence[Config] | None
@@ -146,7 +192,3 @@ class Choices:
 
 def _bucket(tunable: Declared, shape: Shape, device: Device) -> Bucket:
     return tunable, device, canonical(tunable.spec.bucket(shape))
-
-
-def _default(tunable: Declared, shape: Shape) -> Answer:
-    return Answer(tunable.name, Match.DEFAULT, tunable.default(shape))

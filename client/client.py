@@ -39,7 +39,7 @@ class Client:
         ranking = shelf.ranking(
             spec, shape := spec.shape(axes), described, shelf.build(spec, described, triton, source)
         )
-        sound = (answer_of(match, winner) for match, winner, objection in ranking if objection is None)
+        sound = (answer_of(match, winner, spec, shape) for match, winner, objection in ranking if objection is None)
         answer = next(sound, None) or Answer(kernel, Match.DEFAULT)
         # Half a build names no worker.
         if answer.match is not Match.EXACT and (triton is None) == (source is None):

@@ -11,7 +11,7 @@ from tiletune.core import grids
 from tiletune.core.axes import Axis
 from tiletune.core.caching import cached
 from tiletune.core.errors import BadInput
-from tiletune.core.records import Build
+from tiletune.core.records import Build, Fault
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config, Shape, canonical
 
@@ -82,6 +82,16 @@ class Tunable:
     def check_source(self) -> str:
         """A hash of the code that judges a config."""
         return code_hash(self.reference, self.make_inputs)
+
+    def check_of(self, shape: Shape) -> str:
+        """Changes with whatever judges a config on this shape."""
+        atol, rtol = self.tolerance(shape)
+        # Updates in place get a check of their own, which earlier verdicts lack.
+        return f"{self.check_source}/{atol:g}/{rtol:g}/{list(self.mutates)}{'/updates' if self.mutates else ''}"
+
+    def stands_by(self, fault: Fault) -> bool:
+        """Whether the fault was found with today's reference and tolerance."""
+        return fault.check == self.check_of(self.spec.shape(fault.problem.shape))
 
     def allows(self, config: Config, shape: Shape) -> bool:
         return (grids.contains(self.space, config) and self.constraint(config, shape)) or config == self.default(shape)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tiletune.client.choices import Choice
 from tiletune.client.sources import Source
 from tiletune.core.lookup import Answer, answer_of
+from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape, describe
 
 
@@ -43,7 +44,7 @@ class Explanation:
         return "\n".join([*lines, *(f"source:   {name}: {state}" for name, state in self.sources.items())])
 
 
-def explanation_of(shape: Shape, choice: Choice) -> Explanation:
+def explanation_of(spec: KernelSpec, shape: Shape, choice: Choice) -> Explanation:
     shelf, answer = choice.shelf, choice.answer
     if shelf is None:
         return Explanation(shape, answer, "declaration", [], {"all": f"the lookup failed: {choice.failure}"})
@@ -51,7 +52,10 @@ def explanation_of(shape: Shape, choice: Choice) -> Explanation:
         shape,
         answer,
         shelf.source_of(choice.winner) if choice.winner else "declaration",
-        [Skipped(answer_of(match, winner), shelf.source_of(winner), why) for match, winner, why in choice.rejected],
+        [
+            Skipped(answer_of(match, winner, spec, shape), shelf.source_of(winner), why)
+            for match, winner, why in choice.rejected
+        ],
         {source.name: _state(source, answer.kernel) for source in shelf.sources},
     )
 

@@ -68,7 +68,7 @@ def explain(kernel: str, **axes: object) -> Explanation:
     """What `resolve` gives, from which source, and why better candidates were skipped. It reports no miss."""
     tunable = find_kernel(kernel)
     shape = tunable.spec.shape(axes)
-    return explanation_of(shape, settled.choose(tunable, shape, probe(), reports=False))
+    return explanation_of(tunable.spec, shape, settled.choose(tunable, shape, probe(), reports=False))
 
 
 def tuned_shapes(tunable: Declared) -> list[Shape]:
@@ -93,7 +93,8 @@ def launch(tunable: Tunable, shape: Shape, device: "torch.device", config: Confi
         try:
             return tunable.launch(answer.config, *inputs)
         except Exception as error:
-            if answer.match is Match.DEFAULT or not is_refusal(error):
+            given_up = [tunable.default(shape), *choices.refused(tunable, shape, probe(device.index))]
+            if not is_refusal(error) or (answer.match is Match.DEFAULT and answer.config in given_up):
                 raise
             warn(f"tiletune skips {answer.config} for {tunable.name}: {error}")
             choices.refuse(tunable, shape, probe(device.index), answer.config, str(error))
@@ -105,7 +106,7 @@ def choose(
 ) -> Choice:
     choice = choices.choose(tunable, shape, device, survivors=survivors)
     if log.isEnabledFor(logging.DEBUG):
-        log.debug("%s", explanation_of(shape, choice))
+        log.debug("%s", explanation_of(tunable.spec, shape, choice))
     if ticker := _ticker:
         ticker.ensure_running()
     return choice

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from tiletune.client import sources
 from tiletune.client.sources import Source
 from tiletune.core.axes import Axis
+from tiletune.core.caching import cached
 from tiletune.core.device import Device
+from tiletune.core.faults import FaultIndex
 from tiletune.core.lookup import Catalog, Match
 from tiletune.core.names import full_name
 from tiletune.core.records import Build, Winner
@@ -26,6 +28,15 @@ class Shelf:
         self._specs = {spec.name: spec for head in heads for spec in head.kernels}
         self._catalogs: dict[object, Catalog] = {}
         self._latest: dict[str, list[Winner]] = {}
+
+    @cached
+    def faults(self) -> FaultIndex:
+        """Every source's faults count."""
+        index = FaultIndex()
+        for sheet in self.sheets:
+            for fault in sheet.head.faults:
+                index.add(fault)
+        return index
 
     def spec(self, kernel: str) -> KernelSpec:
         """`kernel` may be a unique ending of the name."""
@@ -77,12 +88,11 @@ class Shelf:
         return self._latest[kernel]
 
     def _catalog(self, spec: KernelSpec, equal: Sequence[Axis], shape: Shape) -> Catalog:
-        """An earlier source wins a bucket; within a source, the latest winner does. Every source's faults count."""
+        """An earlier source wins a bucket; within a source, the latest winner does."""
         values = {axis.name: shape[axis.name] for axis in equal}
         if (catalog := self._catalogs.get(key := (spec, *values.items()))) is None:
-            faults = (fault for sheet in self.sheets for fault in sheet.head.faults)
-            near = (fault for fault in faults if all(fault.problem.shape.get(n, v) == v for n, v in values.items()))
-            catalog = Catalog([spec], (), near)
+            catalog = Catalog([spec], ())
+            catalog.faults = self.faults
             untyped = [axis.name for axis in equal if axis.kind == "any"]
             for source in self.sources:
                 winners = [winner for sheet in source.sheets for winner in sheet.winners(spec.name, values, untyped)]

@@ -1,17 +1,24 @@
 """Lets the tuner see what the code that it runs launches."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tiletune.client.declaration import Tunable
     from tiletune.client.decorated.declaration import Decorated
-    from tiletune.client.decorated.launch import Launch
+    from tiletune.client.decorated.launch import Launch, Survivor
     from tiletune.core.values import Shape
 
 
 class Observer:
     def launching(self, launch: "Launch") -> None:
         """Before each launch of a decorated kernel."""
+
+    def launched(self, launch: "Launch", survivor: "Survivor", is_winner: bool) -> None:
+        """After each launch or warm-up of a decorated kernel."""
+
+    def config_read(self, kernel: "Decorated", config: Any) -> Any:
+        """What the program gets for `best_config`, where the last launch took `config`."""
+        return config
 
     def settled(self, tunable: "Tunable", shape: "Shape") -> None:
         """When a declared kernel is first looked up for a shape."""

@@ -33,6 +33,10 @@ class Unavailable(TiletuneError):
     """The database or the service does not answer now. The same call may succeed later."""
 
 
+class NoRightConfig(TiletuneError):
+    """Every config that a launch could take is known to give a wrong result."""
+
+
 class Unfit(TiletuneError):
     """This process cannot tune anything, so no shape is to blame."""
 

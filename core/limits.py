@@ -98,8 +98,8 @@ def check_record(record: Winner | Fault) -> None:
         _check_number("a winner's shared_memory", record.shared_memory, 0, _LARGEST_INTEGER)
         for time_us in (record.time_us, record.default_time_us or record.time_us):
             _check_number("a winner's time", time_us, SHORTEST_US, LONGEST_US)
-    elif record.status not in (Status.WRONG, Status.CRASH) or not (record.check or "-").isprintable():
-        raise BadInput("a fault must be `wrong` or `crash`, with a printable check")
+    elif record.status not in (Status.WRONG, Status.CRASH, Status.DISPUTED) or not (record.check or "-").isprintable():
+        raise BadInput("a fault must be `wrong`, `crash` or `disputed`, with a printable check")
 
 
 def check_trials(trials: Sequence[Trial]) -> None:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from tiletune.core import spaces
 from tiletune.core.device import Device
 from tiletune.core.errors import BadInput, unknown_kernel
+from tiletune.core.faults import FaultIndex
 from tiletune.core.names import full_name
 from tiletune.core.neighbours import Tree, nearest_first
 from tiletune.core.records import Build, CheckedAgainst, Fault, Problem, Winner
 from tiletune.core.spec import KernelSpec
-from tiletune.core.values import Config, Scalar, Shape, describe
+from tiletune.core.values import Config, Shape
 
 FARTHEST_RATIO = 4
 _MOST_REMEMBERED = 4096
@@ -31,6 +33,7 @@ class Answer:
     """A config and its tier. `shape`, `device` and `build` say where it was measured.
 
     `checked_against` says what its result was compared with: the kernel's reference, or the default config's result.
+    `checked_on_shape` says whether that check was on the very shape that was asked for.
     """
 
     kernel: str
@@ -42,6 +45,7 @@ class Answer:
     device: str | None = None
     build: Build | None = None
     checked_against: CheckedAgainst | None = None
+    checked_on_shape: bool = False
 
 
 class _Place(NamedTuple):
@@ -57,10 +61,9 @@ class Catalog:
     def __init__(self, specs: Iterable[KernelSpec], winners: Iterable[Winner], faults: Iterable[Fault] = ()) -> None:
         self.specs = {spec.name: spec for spec in specs}
         self._trees: dict[Device, dict[tuple[Any, ...], Tree[Winner]]] = {}
-        self._faults: dict[tuple[_Place, Build], list[Fault]] = {}
-        self._ever_faulty: set[frozenset[tuple[str, Scalar]]] = set()
+        self.faults = FaultIndex()
         self._builds: dict[tuple[str, str], dict[Build, dict[int, Winner]]] = defaultdict(dict)
-        self._ranked_builds: dict[tuple[str, str], list[Build]] = {}
+        self._ranked_builds: dict[tuple[str, str], dict[Build, tuple[object, ...]]] = {}
         self._relatives: dict[Device, tuple[list[Device], list[Device]]] = {}
         for winner in winners:
             self.add(winner)
@@ -82,25 +85,25 @@ class Catalog:
         """Every answer for a parsed shape, best first. The last is always the default."""
         for match, winner, objection in self.ranking(kernel, shape, device, triton, source):
             if objection is None:
-                yield answer_of(match, winner)
+                yield answer_of(match, winner, self.specs[kernel], shape)
         yield Answer(kernel, Match.DEFAULT)
 
     def ranking(
         self, kernel: str, shape: Shape, device: Device, triton: str | None = None, source: str | None = None
     ) -> Iterator[tuple[Match, Winner, str | None]]:
         """The winners within reach, best first, each with the reason why it must not be served, if there is one."""
-        place, build = _place(self.spec(kernel), shape), self.build(kernel, device, triton, source)
-        faults = self._faults.get((place, build), ()) if self._faults else ()
-        barred = [fault for fault in faults if device.is_same_model(fault.problem.device)]
+        spec = self.spec(kernel)
+        place, build = _place(spec, shape), self.build(kernel, device, triton, source)
+        has_faults = kernel in self.faults
         same, similar = self._related_devices(device)
         for devices in (same, similar):
             for gap, winners in self._nearest(devices, place, FARTHEST_RATIO):
                 if len(winners) > 1:
                     winners.sort(key=lambda winner: _preference(winner, device, build))
                 for winner in winners:
-                    objection = _fault_of(winner, barred) if barred else None
-                    if self._ever_faulty and frozenset(winner.config.items()) in self._ever_faulty:
-                        objection = objection or _fault_of(winner, self._faults_at_home(winner, device, build))
+                    objection = _misfit(winner, shape, build)
+                    if has_faults and not objection:
+                        objection = self.faults.objection(spec, winner, shape, device, build)
                     if devices is same:
                         same_bucket = Match.EXACT if winner.problem.build == build else Match.OTHER_BUILD
                         yield Match.NEAREST_SHAPE if gap else same_bucket, winner, objection
@@ -117,13 +120,15 @@ class Catalog:
 
     def build(self, kernel: str, device: Device, triton: str | None = None, source: str | None = None) -> Build:
         """Fills in what was not named: the highest Triton version tuned on the device, and its last-tuned source."""
-        key = kernel, device.key
-        if key not in self._ranked_builds and (tuned := self._builds.get(key)):
-            self._ranked_builds[key] = sorted(tuned, key=lambda b: build_rank(b, tuned[b].values()), reverse=True)
-        for build in self._ranked_builds.get(key, ()):
+        for build in self._builds_on(kernel, device.key):
             if triton in (None, build.triton) and source in (None, build.source):
                 return build
-        return Build(triton or "", source or "")
+        if source is None:
+            # The winners that it may borrow must all be of one revision of the kernel.
+            same, similar = self._related_devices(device)
+            ranked = (each for other in (*same, *similar) for each in self._builds_on(kernel, other.key).items())
+            source = max(((rank, build.source) for build, rank in ranked), default=((), ""))[1]
+        return Build(triton or "", source)
 
     def by_build(self) -> dict[tuple[str, str, Build], list[Winner]]:
         """A copy of the winners, by kernel, device key and build."""
@@ -135,12 +140,10 @@ class Catalog:
 
     def add(self, record: Winner | Fault, unless_taken: bool = False) -> None:
         """`unless_taken` leaves a winner out if its bucket has one for that device and build."""
+        if isinstance(record, Fault):
+            return self.faults.add(record)
         problem = record.problem
         if (place := self._place_of(problem)) is None:
-            return
-        if isinstance(record, Fault):
-            self._faults.setdefault((place, problem.build), []).append(record)
-            self._ever_faulty.add(frozenset(record.config.items()))
             return
         if (families := self._trees.get(problem.device)) is None:
             families = self._trees[problem.device] = defaultdict(Tree)
@@ -153,11 +156,10 @@ class Catalog:
 
     def remove(self, record: Winner | Fault) -> None:
         """Takes the very object that was added."""
+        if isinstance(record, Fault):
+            return self.faults.remove(record)
         problem = record.problem
         if (place := self._place_of(problem)) is None:
-            return
-        if isinstance(record, Fault):
-            self._faults[place, problem.build].remove(record)
             return
         self._trees[problem.device][place.family].items_at(place.point).remove(record)
         builds = self._builds[problem.kernel, problem.device.key]
@@ -166,11 +168,13 @@ class Catalog:
             del builds[problem.build]
         self._ranked_builds.pop((problem.kernel, problem.device.key), None)
 
-    def _faults_at_home(self, winner: Winner, device: Device, build: Build) -> list[Fault]:
-        """Those in the bucket that it won. Its own store retires it then, but another source may hold a copy."""
-        tuned, place = winner.problem, self._place_of(winner.problem)
-        faults = (fault for each in (tuned.build, build) if place for fault in self._faults.get((place, each), ()))
-        return [f for f in faults if f.problem.device == tuned.device or device.is_same_model(f.problem.device)]
+    def _builds_on(self, kernel: str, device_key: str) -> dict[Build, tuple[object, ...]]:
+        """Each with its rank, the highest first."""
+        key = kernel, device_key
+        if key not in self._ranked_builds and (tuned := self._builds.get(key)):
+            ranks = {build: build_rank(build, winners.values()) for build, winners in tuned.items()}
+            self._ranked_builds[key] = dict(sorted(ranks.items(), key=lambda each: each[1], reverse=True))
+        return self._ranked_builds.get(key, {})
 
     def _place_of(self, problem: Problem) -> _Place | None:
         if (spec := self.specs.get(problem.kernel)) is None:
@@ -221,10 +225,14 @@ def _preference(winner: Winner, device: Device, build: Build) -> tuple[float, ..
     )
 
 
-def _fault_of(winner: Winner, faults: Sequence[Fault]) -> str | None:
-    for fault in faults:
-        if fault.config == winner.config:
-            return f"its trial on {describe(fault.problem.shape)} ended as {fault.status}"
+def _misfit(winner: Winner, shape: Shape, build: Build) -> str | None:
+    """Only of a built-in kernel is it known which configs are right in every revision and for which shapes."""
+    tuned = winner.problem
+    is_other_code = tuned.build.source != build.source
+    if tuned.kernel not in spaces.BUILT_IN:
+        return "it was checked on other code, or with other compiler settings" if is_other_code else None
+    if (is_other_code or tuned.shape != shape) and not spaces.allows(tuned.kernel, winner.config, shape):
+        return "the kernel does not accept it for this shape"
     return None
 
 
@@ -234,7 +242,8 @@ def _excess_memory(winner: Winner, device: Device) -> str | None:
     return f"it needs {winner.shared_memory:,} bytes of shared memory, and the device has {device.shared_memory:,}"
 
 
-def answer_of(match: Match, winner: Winner) -> Answer:
+def answer_of(match: Match, winner: Winner, spec: KernelSpec, shape: Shape) -> Answer:
+    """`shape` is the one that was asked for."""
     tuned = winner.problem
     return Answer(
         kernel=tuned.kernel,
@@ -246,4 +255,5 @@ def answer_of(match: Match, winner: Winner) -> Answer:
         device=tuned.device.name,
         build=tuned.build,
         checked_against=winner.checked_against,
+        checked_on_shape=tuned.shape == shape or (len(tuned.shape) < len(shape) and spec.shape(tuned.shape) == shape),
     )

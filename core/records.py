@@ -15,12 +15,14 @@ from tiletune.core.values import Config, Shape
 SHIPPED_HOST = "shipped with tiletune"
 AGAINST_DEFAULT = "default/"
 """Begins the `check` of a trial whose result was compared with the default config's, for want of a reference."""
+MADE_UP_SIZE = "odd/"
+"""Begins the `check` of a dispute on an odd size that the tuner made up, to see if a winner may be lent to it."""
 
 CheckedAgainst: TypeAlias = Literal["reference", "default"]
 
 
 def checked_against(check: str) -> CheckedAgainst:
-    return "default" if check.startswith(AGAINST_DEFAULT) else "reference"
+    return "default" if check.startswith((AGAINST_DEFAULT, MADE_UP_SIZE)) else "reference"
 
 
 def new_id() -> str:
@@ -35,7 +37,11 @@ def now() -> datetime:
 class Build:
     triton: str
     source: str
-    """A hash of the kernel's code."""
+    """A hash of the kernel's code. After a `+` follows a hash of the compiler's settings, if any is set."""
+
+    @property
+    def code(self) -> str:
+        return self.source.partition("+")[0]
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -71,6 +77,8 @@ class Status(StrEnum):
     TOO_LARGE = "too_large"
     CRASH = "crash"
     TIMEOUT = "timeout"
+    DISPUTED = "disputed"
+    """Its result differs from another, and nothing shows which of the two is right."""
 
 
 @dataclass(frozen=True)
@@ -118,12 +126,20 @@ class Finals:
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """A config that was wrong or crashed on a problem, and has not passed it since."""
+    """A config that was wrong or crashed on a problem, and has not passed it since.
+
+    With the status `disputed` it is a dispute: it keeps winners from the shape, and says nothing against a default.
+    """
 
     problem: Problem
     config: Config
     status: Status
     check: str
+
+    @property
+    def is_made_up(self) -> bool:
+        """Then the config may still win, and is only kept from sizes that its tiles do not divide."""
+        return self.check.startswith(MADE_UP_SIZE)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """How the tuner reaches results, wherever they are kept."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tiletune.core.device import Device
@@ -21,6 +21,8 @@ class History:
     faults: list[Fault]
     """On any shape of the problem's bucket."""
     incumbent: Config | None
+    disputes: list[Fault] = field(default_factory=list)
+    """On any shape of the bucket, too."""
 
 
 class Results(Protocol):

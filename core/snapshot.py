@@ -64,7 +64,11 @@ def _body(snapshot: Snapshot, appendix: Iterable[bytes]) -> Iterator[bytes]:
     kernels = sorted(snapshot.kernels, key=lambda spec: spec.name)
     head = {"format": FORMAT, "store": snapshot.store, "device": snapshot.device, "kernels": kernels}
     yield wire.dumps(head).removesuffix(b"}")
-    for name, records in ((b"winners", snapshot.winners), (b"faults", snapshot.faults)):
+    faults = [fault for fault in snapshot.faults if fault.status is not Status.DISPUTED]
+    lists: dict[bytes, Sequence[Winner | Fault]] = {b"winners": snapshot.winners, b"faults": faults}
+    if disputes := [fault for fault in snapshot.faults if fault.status is Status.DISPUTED]:
+        lists[b"disputes"] = disputes
+    for name, records in lists.items():
         yield b',"%s":[' % name
         lines = sorted(map(_line, records))
         for start in range(0, len(lines), _LINES_PER_PIECE):
@@ -108,7 +112,7 @@ def from_json(document: dict[str, Any]) -> Snapshot:
             kernels=kernels,
             winners=[_winner_from_json(winner) for winner in typed(document["winners"], list)],
             device=_device_from_json(document["device"]) if document.get("device") else None,
-            faults=[_fault_from_json(fault) for fault in document.get("faults", ())],
+            faults=[_fault_from_json(fault) for name in ("faults", "disputes") for fault in document.get(name, ())],
             store=typed(document["store"], str) if document.get("store") else None,
         )
 

@@ -10,12 +10,20 @@ Shape: TypeAlias = dict[str, Any]
 Config: TypeAlias = dict[str, Any]
 
 LONGEST_TEXT = 200
+COMPILER_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
 def canonical(value: object) -> str:
     """JSON text that is equal for equal values, so that it can be a key."""
     return _CANONICAL.encode(value)
+
+
+def tile_sizes(config: Mapping[str, Any]) -> list[int]:
+    """Its values that may be sizes of tiles."""
+    return [
+        value for name, value in config.items() if type(value) is int and value > 1 and name not in COMPILER_OPTIONS
+    ]
 
 
 def spell(value: Scalar) -> str:

@@ -1,4 +1,4 @@
-"""Configs that gave a wrong result or crashed, and have not passed since. Their bucket is never served them."""
+"""Configs that gave a wrong result or a disputed one, or crashed, and have not passed since."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -6,11 +6,13 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
-from tiletune.core.records import Status
+from tiletune.core.records import MADE_UP_SIZE, Status
 from tiletune.store import rows
 from tiletune.store.models import FaultRow, ProblemRow
 
 _OF_PROBLEM = select(FaultRow).filter_by(problem_id=bindparam("problem"))
+
+BARS_BUCKET = ~FaultRow.excused & ~FaultRow.check_hash.startswith(MADE_UP_SIZE)
 
 
 class Finding(NamedTuple):
@@ -25,13 +27,17 @@ class Finding(NamedTuple):
     @property
     def is_fault(self) -> bool:
         """A worker that lost its lease may have a sick GPU, so its crashes prove nothing."""
-        return self.status == Status.WRONG or (self.status == Status.CRASH and not self.late)
+        return self.status in (Status.WRONG, Status.DISPUTED) or (self.status == Status.CRASH and not self.late)
 
 
 def verdict(known: tuple[str, str] | None, finding: Finding) -> tuple[str, str] | None:
     """The status and check of a config's fault after one more trial."""
+    if known is not None and finding.check_hash.startswith(MADE_UP_SIZE):
+        return known
     # A config that is wrong only now and then passes most of its trials.
     if known == (Status.WRONG, finding.check_hash) and not finding.overrules:
+        return known
+    if known == (Status.DISPUTED, finding.check_hash) and not finding.overrules and finding.status != Status.WRONG:
         return known
     if finding.is_fault:
         return finding.status, finding.check_hash
@@ -39,7 +45,7 @@ def verdict(known: tuple[str, str] | None, finding: Finding) -> tuple[str, str] 
 
 
 def note(session: Session, problem: ProblemRow, findings: Iterable[Finding]) -> set[str]:
-    """Returns the configs that were at fault."""
+    """Returns the configs that were at fault, and may no longer win."""
     known = {row.config: row for row in session.scalars(_OF_PROBLEM, {"problem": problem.id})}
     verdicts: dict[str, tuple[str, str] | None] = {key: (row.status, row.check_hash) for key, row in known.items()}
     faulted = set()
@@ -53,7 +59,7 @@ def note(session: Session, problem: ProblemRow, findings: Iterable[Finding]) -> 
         changed |= record(session, problem.id, config, known.get(config), outcome, anew=config in faulted)
     if changed:
         rows.raise_revision(session, problem.slot)
-    return faulted
+    return {config for config in faulted if not (verdicts[config] or ("", ""))[1].startswith(MADE_UP_SIZE)}
 
 
 def record(
@@ -73,4 +79,4 @@ def record(
 
 
 def standing(session: Session, slot: str) -> Sequence[FaultRow]:
-    return session.scalars(select(FaultRow).where(~FaultRow.excused).join(ProblemRow).filter_by(slot=slot)).all()
+    return session.scalars(select(FaultRow).where(BARS_BUCKET).join(ProblemRow).filter_by(slot=slot)).all()

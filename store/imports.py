@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session
 from tiletune.core import wire
 from tiletune.core.archive import Archive, Dossier, Draw
 from tiletune.core.errors import BadInput
-from tiletune.core.records import SHIPPED_HOST, Fault, Problem, Run, Status, Winner
+from tiletune.core.records import MADE_UP_SIZE, SHIPPED_HOST, Fault, Problem, Run, Status, Winner
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import canonical
 from tiletune.store import faults, leases, rows, specs, winners, withdrawals
@@ -102,7 +102,8 @@ class _Merger:
         """If the store holds the file's failed trials, it also knows whether a later one has lifted the fault."""
         problem, config, check = self._problem(session, fault.problem), canonical(fault.config), fault.check
         if (row := session.get(FaultRow, (problem.id, config))) is not None:
-            is_graver = (row.status, fault.status) == (Status.CRASH, Status.WRONG)
+            is_real = row.check_hash.startswith(MADE_UP_SIZE) and not fault.is_made_up
+            is_graver = is_real or row.status != fault.status == Status.WRONG
             if row.check_hash == check if row.excused else not is_graver:
                 return 0
         trials = (entry.trial for entry in self._dossier(fault.problem).entries)
@@ -112,7 +113,7 @@ class _Merger:
             return 0
         faults.record(session, problem.id, config, row, (fault.status.value, check), anew=True)
         rows.raise_revision(session, problem.slot)
-        winners.withdraw(session, problem.slot, [config])
+        winners.withdraw(session, problem.slot, [] if fault.is_made_up else [config])
         return 1
 
     def add_dossier(self, session: Session, dossier: Dossier) -> int:

@@ -80,7 +80,8 @@ class Store:
     def count_trials(self) -> dict[str, int]:
         """By status."""
         with self.database.reading() as session:
-            return dict(session.execute(select(TallyRow.status, TallyRow.trials)).all())
+            counted = session.execute(select(TallyRow.status, TallyRow.trials)).all()
+        return {status.value: 0 for status in Status} | dict(counted)
 
     def export(self, form: Form, selection: exports.Selection, write: Callable[[bytes], object]) -> None:
         with self.database.reading() as session:

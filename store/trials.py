@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, bindparam, func, select, update
+from sqlalchemy import ColumnElement, Select, bindparam, func, insert, select, update
 from sqlalchemy.orm import Session, joinedload
 
 from tiletune.core import limits
@@ -91,7 +91,8 @@ def insert_counted(session: Session, columns: Sequence[dict[str, Any]], shared: 
     added = insert_new_trials(session.connection(), columns, shared)
     new = [row for row in columns if row["uid"] in added]
     for status, count in Counter(row["status"] for row in new).items():
-        session.connection().execute(_COUNT, {"of": status, "more": count})
+        if not session.connection().execute(_COUNT, {"of": status, "more": count}).rowcount:
+            session.connection().execute(insert(TallyRow), {"status": status, "trials": count})
     return new
 
 
@@ -107,15 +108,16 @@ def history(session: Session, problem: Problem) -> History:
     own = session.scalars(trusted(*this_problem)).all()
     # Shipped finals were held on another card, so they spare no finals here.
     in_time = dict.fromkeys(trial.finals_id for trial in own if not trial.late and trial.run.host != SHIPPED_HOST)
-    searched = [trial for trial in own if trial.finals_id is None]
+    searched = [trial for trial in own if trial.finals_id is None and trial.status != Status.DISPUTED]
     settled = {trial.config for trial in searched if not trial.late}
     finals = {row.id: row for row in session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem))}
-    holder = winners.reigning(session, slot)
+    holder, standing = winners.reigning(session, slot), list(map(rows.to_fault, faults.standing(session, slot)))
     return History(
         trials=[rows.to_trial(trial) for trial in searched if not (trial.late and trial.config in settled)],
         finals=[rows.to_finals(finals[number], own) for number in in_time if number is not None],
-        faults=[rows.to_fault(fault) for fault in faults.standing(session, slot)],
+        faults=[fault for fault in standing if fault.status is not Status.DISPUTED],
         incumbent=json.loads(holder.config) if holder else None,
+        disputes=[fault for fault in standing if fault.status is Status.DISPUTED],
     )
 
 

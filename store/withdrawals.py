@@ -46,7 +46,9 @@ def set_withdrawn(session: Session, worker: str, withdrawn: bool) -> Withdrawal:
 def _recount_faults(session: Session, runs: Sequence[str]) -> set[str]:
     """Replays the trials of each config that these runs tried and that was ever at fault. Returns the changed slots."""
     own, failure = aliased(TrialRow), aliased(TrialRow)
-    ever_failed = select(failure.problem_id, failure.config).where(failure.status.in_([Status.WRONG, Status.CRASH]))
+    ever_failed = select(failure.problem_id, failure.config).where(
+        failure.status.in_([Status.WRONG, Status.CRASH, Status.DISPUTED])
+    )
     pairs = select(own.problem_id, own.config).where(own.run_id.in_(runs)).intersect(ever_failed)
     verdicts: dict[Any, tuple[str, str] | None] = dict.fromkeys(map(tuple, session.execute(pairs)))
     changed = set()
@@ -66,7 +68,7 @@ def _recount_faults(session: Session, runs: Sequence[str]) -> set[str]:
 
 def _elect(session: Session, slots: Sequence[str], restores: bool) -> int:
     """Seats each slot's pin if it is sound, else what `winners.successor` would. Returns how many changed."""
-    standing = select(ProblemRow.slot, FaultRow.config).join(FaultRow).where(~FaultRow.excused)
+    standing = select(ProblemRow.slot, FaultRow.config).join(FaultRow).where(faults.BARS_BUCKET)
     barred = set(session.execute(standing.where(ProblemRow.slot.in_(slots))).all())
     columns = WinnerRow.id, WinnerRow.slot, WinnerRow.config, WinnerRow.finals_id, WinnerRow.retired_at
     history = select(*columns, WinnerRow.suspended, RunRow.withdrawn).join(RunRow).where(WinnerRow.slot.in_(slots))

@@ -48,6 +48,7 @@ def test_best_says_where_its_config_was_measured(http, tuned):
         "device": "NVIDIA H200",
         "build": {"triton": "3.6.0", "source": "aaaa"},
         "checked_against": "reference",
+        "checked_on_shape": False,
     }
     assert tuned.revision() == revision
 

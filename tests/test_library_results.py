@@ -190,7 +190,7 @@ def test_the_commands_take_a_short_name_and_print_the_full_one(command, tmp_path
     assert command("pin").count(UP.name) == 1
     lines = command("best", *where).splitlines()
     assert lines[:2] == [f"kernel:   {UP.name}", "config:   BLOCK=32 MODE=null num_warps=4"]
-    assert lines[-1] == "checked:  against the default config's result"
+    assert lines[-1] == "checked:  against the default config's result, on this shape"
     assert json.loads(command("pin", *where, "--undo", "--json"))["config"] == config_of(0)
     assert "against the reference" in command("best", BARE.name, *where[2:])
 

@@ -85,6 +85,10 @@ def test_a_kernel_that_updates_its_input(tuner):
     assert (outcome.statuses, outcome.winner.config) == ({"ok": 3}, WINNER)
 
 
+def test_an_update_that_is_skipped_is_found_within_any_tolerance(tuner):
+    assert tuner.tune(toys.SKIPPING, SHAPE, Options()).statuses == {"ok": 1, "wrong": 1}
+
+
 def test_an_update_to_a_nested_input_is_checked_too(tuner, store):
     assert tuner.tune(toys.RESIDUAL, SHAPE, Options()).winner.config == {"BLOCK": 64}
     assert [trial.reason[:13] for trial in searched(store) if trial.reason] == ["input 0 holds"]

@@ -140,6 +140,13 @@ FAULTS = ["wrong", "partial", "scribble", "illegal", "abort", "overrun", "greedy
 FAULTY = variant("faulty", space=[{"BLOCK": [FAST], "FAULT": FAULTS}, {"BLOCK": [FAST]}])
 RAGGED = variant("ragged", space=[{"BLOCK": [FAST], "FAULT": ["ragged"]}, {"BLOCK": [128]}])
 IN_PLACE = variant("in_place", launch=launch_in_place, mutates=[0])
+SKIPPING = variant(
+    "skipping",
+    space=[{"BLOCK": [FAST], "FAULT": ["partial"]}],
+    launch=launch_in_place,
+    mutates=[0],
+    tolerance=lambda shape: Tolerance(atol=100, rtol=0),
+)
 READS_BACK = variant("reads_back", launch=launch_and_read_back)
 HOPELESS = variant("hopeless", launch=launch_wrongly)
 LEISURELY = variant("leisurely", launch=launch_slowly, space=[{"BLOCK": [128, 256, 512, FAST], "num_warps": [1, 2, 4]}])

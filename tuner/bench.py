@@ -83,9 +83,13 @@ class Bench:
         with self._setting_up(recipe):
             return recipe.launch(self._device).shape
 
-    def listed_configs(self) -> list[Config]:
+    def listed_configs(self) -> tuple[list[Config], list[Config]]:
         assert isinstance(self.case, RecordedCase)
-        return self.case.configs
+        return self.case.searched, self.case.configs
+
+    def is_idle(self) -> bool:
+        assert isinstance(self.case, RecordedCase)
+        return self.case.is_idle
 
     def is_telling(self) -> bool:
         assert isinstance(self.case, RecordedCase)

@@ -39,7 +39,7 @@ class Case(ABC):
         """Leaves `scratch` as it is."""
 
     @abstractmethod
-    def difference(self, result: Any) -> str | None:
+    def difference(self, config: Config, result: Any) -> str | None:
         """Of a launch on `scratch` that returned `result`."""
 
     @abstractmethod
@@ -63,10 +63,10 @@ class Case(ABC):
         restore(self.scratch, self.inputs, range(len(self.inputs)))
         with watch_launches(dry=False) as seen, poisoned_allocations():
             result = self.launch(config, *self.scratch)
-        if self.difference(result):
+        if self.difference(config, result):
             # An earlier config may have written over the expected result; this one must not be blamed for that.
             self.run_reference()
-            if difference := self.difference(result):
+            if difference := self.difference(config, result):
                 return Trial(config, Status.WRONG, reason=difference)
         return self.damage(config) or Trial(config, Status.OK, shared_memory=seen.shared_memory)
 

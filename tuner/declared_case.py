@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from tiletune.client.declaration import Tunable
-from tiletune.core.values import Shape
+from tiletune.core.values import Config, Shape
 from tiletune.tuner.case import Case
 from tiletune.tuner.checking import find_difference, poisoned_allocations
 from tiletune.tuner.inputs import address, copy_inputs, same_bytes
-from tiletune.tuner.nests import map_tensors, tensors
+from tiletune.tuner.nests import leaves, map_tensors, tensors
+from tiletune.tuner.updates import missed_update
 
 
 class DeclaredCase(Case):
@@ -43,7 +44,7 @@ class DeclaredCase(Case):
             if not same_bytes(after, tensors(self.inputs[position])[number])
         }
 
-    def difference(self, result: Any) -> str | None:
+    def difference(self, config: Config, result: Any) -> str | None:
         """An input that is written to must match the reference's update of it, unless it is returned."""
         tolerance, returned = self.tunable.tolerance(self.shape), set(map(address, tensors(result)))
         for position in self.tunable.mutates:
@@ -52,4 +53,18 @@ class DeclaredCase(Case):
                 wanted = self._updated.get((position, number), now if address(now) in returned else before)
                 if difference := find_difference(now, wanted, tolerance, f"input {position}"):
                     return difference
-        return find_difference(result, self._expected, tolerance)
+                if difference := missed_update(now, wanted, before):
+                    return f"input {position} {difference}"
+        return find_difference(result, self._expected, tolerance) or self._missed_in_result(result)
+
+    def _missed_in_result(self, result: Any) -> str | None:
+        """A launcher may return the input that it updates, where the reference returns a new tensor."""
+        copies, originals = (tensors([each[at] for at in self.tunable.mutates]) for each in (self.scratch, self.inputs))
+        starts = {(address(now), now.dtype): before for now, before in zip(copies, originals, strict=True)}
+        expected = leaves(self._expected)
+        for path, found in leaves(result).items():
+            if isinstance(found, torch.Tensor) and (start := starts.get((address(found), found.dtype))) is not None:
+                before = start.as_strided(found.shape, found.stride(), found.storage_offset())
+                if difference := missed_update(found, expected[path], before):
+                    return f"{path} {difference}"
+        return None

@@ -1,6 +1,7 @@
 """Drives one measuring process, and replaces it whenever a config may have harmed it."""
 
 import dataclasses
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -14,6 +15,9 @@ from tiletune.tuner.compile_pool import CompilePool
 from tiletune.tuner.compiling import Launches, Verdict
 from tiletune.tuner.processes import START_SECONDS, CallFailed, Disposable
 from tiletune.tuner.recipes import Recipe
+
+# Runners take turns on a measuring process, which holds one shape at a time.
+_last_loaded: weakref.WeakKeyDictionary[Disposable, object] = weakref.WeakKeyDictionary()
 
 
 def commonest(reasons: Iterable[str]) -> str:
@@ -33,7 +37,7 @@ class Runner:
         poll: Callable[[], None],
     ) -> None:
         self._bench, self._pool, self._device, self._seconds, self._poll = bench, pool, device, seconds, poll
-        self._recipe = recipe
+        self._recipe, self._turn = recipe, object()
         self.method = "interpreter" if device == INTERPRETER else "graph"
         self._waiting: list[tuple[Config, int, list[Future[Verdict]]]] = []
         self._loaded_in: int | None = None
@@ -61,21 +65,22 @@ class Runner:
                 compiling.cancel()
         self._waiting.clear()
 
-    def unload(self) -> None:
-        """Notes that another runner has used the measuring process."""
-        self._loaded_in = None
-
     def next_trial(self, timed: bool = True) -> Trial:
         """Runs whichever submitted config is compiled first."""
         self._load_reference()
         config, refusal = self._next_compiled()
         return refusal or self._run("measure" if timed else "check", config)
 
-    def listed_configs(self) -> list[Config]:
-        """Of a recorded launch."""
+    def listed_configs(self) -> tuple[list[Config], list[Config]]:
+        """Of a recorded launch: those to search, and all that it may be launched with."""
         self._load()
-        configs: list[Config] = self._set_up("listed_configs")
+        configs: tuple[list[Config], list[Config]] = self._set_up("listed_configs")
         return configs
+
+    def is_idle(self) -> bool:
+        """Whether a recorded launch's witness writes nothing."""
+        self._load_reference()
+        return bool(self._set_up("is_idle"))
 
     def is_telling(self) -> bool:
         """Whether a wrong config would show on a recorded launch."""
@@ -171,7 +176,8 @@ class Runner:
 
     def _load(self) -> None:
         self._bench.start()
-        if self._loaded_in != self._bench.pid:
+        if self._loaded_in != self._bench.pid or _last_loaded.get(self._bench) is not self._turn:
+            _last_loaded[self._bench] = self._turn
             self._set_up("load", self._recipe, self.method)
             self._loaded_in, self._has_reference = self._bench.pid, False
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,9 @@ from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.finals import pick_winner
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.results import Results
-from tiletune.core.values import Config, describe
+from tiletune.core.values import Config, Shape, describe
+from tiletune.tuner.launches.dissent import Dissent, settled
+from tiletune.tuner.launches.witnesses import arbitrate
 from tiletune.tuner.ledger import Ledger
 from tiletune.tuner.recipes import Recipe
 from tiletune.tuner.runner import Runner, commonest
@@ -59,18 +60,30 @@ class Outcome:
     measured: int
     """Trials that this run added, finals included."""
     seconds: float
+    tail_failure: str | None = None
+    """How the winner failed on an odd size that was made up."""
 
     @property
     def disagreement(self) -> str | None:
-        """Without a reference, the default config may as well be the wrong one."""
+        """Without a reference, the configs that agree may as well be the wrong ones."""
         wrong, problem = self.statuses.get(Status.WRONG, 0), self.winner.problem
+        if self.tail_failure:
+            return (
+                f"the winner of {problem.kernel} {describe(problem.shape)} is served only for sizes that its tiles "
+                f"divide, as it gives another result than the default {self.tail_failure}"
+            )
         if not wrong or self.winner.checked_against != "default":
             return None
+        subject, total = f"{problem.kernel} {describe(problem.shape)}", wrong + self.statuses.get(Status.OK, 0)
+        if self.winner.default_time_us is None:
+            return (
+                f"the default config of {subject}, {describe(self.default)}, leaves elements unwritten that others "
+                f"write, and is no longer launched; {wrong} of {total} configs are wrong"
+            )
         return (
-            f"the configs of {problem.kernel} {describe(problem.shape)} disagree: {wrong} of "
-            f"{wrong + self.statuses.get(Status.OK, 0)} give another result than the default, "
-            f"{describe(self.default)}, and are never served. Either side may be wrong: give `reference`; or `atol` "
-            "and `rtol` if they only round differently; or `compare` for an output whose layout depends on the config"
+            f"the configs of {subject} disagree: {wrong} of {total} give another result than the default, "
+            f"{describe(self.default)}, and are never served. If they are right, give `reference`; or `atol` and "
+            "`rtol` if they only round differently; or `compare` for an output whose layout depends on the config"
         )
 
 
@@ -97,32 +110,40 @@ class Sweep:
     ) -> None:
         self._subject, self._problem, self._run, self._results = subject, problem, run, results
         self._new_runner, self._options, self._observer = new_runner, options, observer
-        self._check = subject.check_of(problem.shape)
-        history = results.history(problem)
-        self._ledger = Ledger(subject.configs, problem.shape, history, subject.check_of, options.fresh, subject.inputs)
-        self._runner = new_runner(subject.recipe)
+        history, facts = results.history(problem), (options.fresh, subject.inputs, subject.other_shapes)
+        self._ledger = Ledger(subject.configs, problem.shape, history, subject.check_of, *facts)
+        self._recipe, self._runner = subject.recipe, new_runner(subject.recipe)
+        self._retests: list[Retest] | None = None
+        self._dissents: list[Trial] = []
+        """They are not stored until it is decided who is wrong."""
         self._measured = 0
 
     def run(self, compilers: int) -> Outcome:
-        started = time.monotonic()
+        started, ledger = time.monotonic(), self._ledger
         try:
             self._search(compilers)
         finally:
             self._runner.abandon()
+        self._settle_dissents()
+        self._vet(ledger.with_status(Status.DISPUTED))
         finals = self._standing_finals() or self._hold_finals()
-        winner = self._results.add_finals(self._problem, self._run, finals, self._ledger.outdated_checks)
+        tails = self._check_tails(finals)
+        winner = self._results.add_finals(self._problem, self._run, finals, ledger.outdated_checks)
         if winner is None:
             subject = self._subject.recipe
             raise TiletuneError(f"the finalists of {subject} were found faulty, or withdrawn, meanwhile; tune it again")
-        statuses = Counter(trial.status.value for trial in self._ledger.latest.values())
-        return Outcome(winner, finals.default, dict(statuses), self._measured, time.monotonic() - started)
+        tail = next((trial.reason for trial in tails if trial.config == winner.config), None)
+        return Outcome(winner, finals.default, ledger.statuses(), self._measured, time.monotonic() - started, tail)
 
     def _search(self, compilers: int) -> None:
         ledger, runner, options = self._ledger, self._runner, self._options
         hints = [i for config in self._results.hints(self._problem) if (i := ledger.index(config)) is not None]
         # The neighbour whose hints cut an earlier search short may be gone by now.
         total = options.configs_to_try(len(ledger.configs), bool(hints or ledger.standing_finals()))
+        if options.budget is None:
+            total = max(total, len({0, *ledger.latest, *ledger.unconfirmed}))
         first = [0] if 0 not in ledger.latest else []
+        first += [index for index in ledger.unconfirmed if index][: max(0, total - len(ledger.latest) - len(first))]
         unspent = total - len(ledger.latest) - len(first)
         first += ledger.worth_retrying()
         if not first and unspent <= 0:
@@ -158,7 +179,8 @@ class Sweep:
         winner = pick_winner(finals) if finals and self._subject.inputs else None
         if winner and (index := self._ledger.index(winner.config)) is not None:
             # These launches may not be the ones that it passed.
-            self._vet([index], [Retest(self._subject.recipe, lambda config: True), *self._subject.retests()])
+            self._measure([index], timed=False)
+            self._vet([index])
         return None if self._measured else finals
 
     def _hold_finals(self) -> Finals:
@@ -169,7 +191,7 @@ class Sweep:
             if untried := [index for index in finalists if index not in ledger.latest]:
                 self._measure(untried)
             elif unvetted := [index for index in finalists if index not in vetted]:
-                self._vet(unvetted, self._subject.retests())
+                self._vet(unvetted)
                 vetted.update(unvetted)
             else:
                 configs = [ledger.configs[index] for index in finalists]
@@ -179,37 +201,115 @@ class Sweep:
                     incumbent = None if ledger.incumbent is None else ledger.configs[ledger.incumbent]
                     return Finals(tuple(self._complete(trial) for trial in trials), ledger.configs[0], incumbent)
                 self._record(trials[0])
+                self._settle_dissents()
         raise TiletuneError(self._failures())
 
-    def _measure(self, indices: list[int]) -> None:
+    def _measure(self, indices: Sequence[int], timed: bool = True) -> None:
         for index in indices:
             self._runner.submit(self._ledger.configs[index])
         while self._runner.pending:
-            self._record(self._runner.next_trial())
+            if (trial := self._runner.next_trial(timed)).status is not Status.OK or timed:
+                self._record(trial)
+        self._settle_dissents()
 
-    def _vet(self, indices: list[int], retests: Sequence[Retest]) -> None:
-        """Checks configs on other random inputs, and on an awkward shape of the bucket that they would serve."""
-        for recipe, applies_to in retests:
-            runner = self._new_runner(recipe)
-            for index in indices:
-                if self._ledger.time_us(index) is not None and applies_to(config := self._ledger.configs[index]):
-                    runner.submit(config)
+    def _settle_dissents(self) -> None:
+        dissents, self._dissents = self._dissents, []
+        if dissents:
+            recipe, cleared = self._arbitrate(self._recipe, dissents, lambda config: True)
+            if recipe != self._recipe:
+                self._recipe, self._runner = recipe, self._new_runner(recipe)
+            for index in cleared:
+                self._runner.submit(self._ledger.configs[index])
+            while self._runner.pending:
+                # A config that passes only now and then is wrong, with no second hearing.
+                self._record(settled(self._runner.next_trial()))
+
+    def _vet(self, indices: Sequence[int]) -> None:
+        """Checks configs on other inputs that they would serve: an awkward shape, or the program's other launches."""
+        ledger = self._ledger
+        if indices and self._retests is None:
+            self._retests = list(self._subject.retests(self._convicted()))
+        for position, (recipe, applies_to) in enumerate(self._retests or ()):
+            runner, dissents = self._new_runner(recipe), list[Trial]()
+            passed = [ledger.configs[index] for index in indices if ledger.latest[index].status is Status.OK]
+            for config in filter(applies_to, passed):
+                runner.submit(config)
             while runner.pending:
-                trial = runner.next_trial(timed=False)
-                if trial.status is not Status.OK:
-                    self._record(dataclasses.replace(trial, reason=f"on {describe(recipe.shape)}: {trial.reason}"))
-        self._runner.unload()
+                if isinstance(trial := runner.next_trial(timed=False), Dissent):
+                    dissents.append(trial)
+                elif trial.status is not Status.OK:
+                    self._record_elsewhere(trial, recipe.shape)
+            if dissents and self._retests:
+                recipe, _ = self._arbitrate(recipe, dissents, applies_to)
+                self._retests[position] = Retest(recipe, applies_to)
+        self._lift_faults(indices)
 
-    def _complete(self, trial: Trial) -> Trial:
-        size, flops = self._subject.traffic()
+    def _check_tails(self, finals: Finals) -> list[Trial]:
+        finalists = [] if self._subject.is_provisional else [trial.config for trial in finals.trials]
+        failures = self._subject.check_tails(finalists, self._convicted())
+        for shape, trial in failures:
+            self._results.add_trials(dataclasses.replace(self._problem, shape=shape), self._run, [trial])
+        return [trial for _, trial in failures]
+
+    def _convicted(self) -> list[Config]:
+        return [self._ledger.configs[index] for index in self._ledger.with_status(Status.WRONG)]
+
+    def _lift_faults(self, indices: Sequence[int]) -> None:
+        """A fault stands until a pass is stored on its own shape, and a stored pass has a time."""
+        ledger = self._ledger
+        for recipe, applies_to in self._retests or ():
+            runner = self._new_runner(recipe)
+            for config in (ledger.configs[index] for index in indices if ledger.latest[index].status is Status.OK):
+                if applies_to(config) and ledger.is_reopened(config, recipe.shape):
+                    runner.submit(config)
+                    self._record_elsewhere(settled(runner.next_trial()), recipe.shape)
+
+    def _arbitrate(
+        self, recipe: Recipe, dissents: Sequence[Trial], applies_to: Callable[[Config], bool]
+    ) -> tuple[Recipe, list[int]]:
+        """Returns the recipe with the witness that stands, and the dissenters that have proved right."""
+        ledger = self._ledger
+        sound = (ledger.configs[i] for status in (Status.OK, Status.DISPUTED) for i in ledger.with_status(status))
+        ruling = arbitrate(recipe, dissents, list(filter(applies_to, sound)), self._new_runner)
+        for trial in ruling.failed:
+            if self._subject.is_provisional or ledger.has_fault(trial, recipe.shape):
+                ledger.note(trial)
+            elif recipe is self._recipe:
+                self._record(trial)
+            else:
+                self._record_elsewhere(trial, recipe.shape)
+        if ruling.doubt:
+            raise TiletuneError(ruling.doubt)
+        if ruling.recipe != recipe:
+            ledger.reopen_disputes(recipe.shape)
+        failed = [trial.config for trial in ruling.failed]
+        cleared = (ledger.index(each.config) for each in dissents if each.config not in failed)
+        return ruling.recipe, [index for index in cleared if index is not None]
+
+    def _record_elsewhere(self, trial: Trial, shape: Shape) -> None:
+        """A wrong result is filed under the shape that it was found on, as the config may be right on this one."""
+        if trial.status is not Status.OK:
+            trial = dataclasses.replace(trial, reason=f"on {describe(shape)}: {trial.reason}")
+        self._record(trial, shape if trial.status in (Status.OK, Status.WRONG, Status.DISPUTED) else None)
+
+    def _complete(self, trial: Trial, shape: Shape | None = None) -> Trial:
+        size, flops = self._subject.traffic() if shape in (None, self._problem.shape) else (None, None)
         reason = self._subject.inputs if trial.status is Status.OK else trial.reason
-        return dataclasses.replace(trial, reason=reason, bytes=size, flops=flops, check=self._check)
+        check = self._subject.check_of(shape or self._problem.shape)
+        return dataclasses.replace(trial, reason=reason, bytes=size, flops=flops, check=check)
 
-    def _record(self, trial: Trial) -> Trial:
-        trial = dataclasses.replace(self._complete(trial), overrules=self._ledger.overrules(trial))
-        self._results.add_trials(self._problem, self._run, [trial])
-        self._ledger.note(trial)
-        self._measured += 1
+    def _record(self, trial: Trial, shape: Shape | None = None) -> Trial:
+        """`shape` is that of a retest. A pass there leaves the config's time on this problem as it is."""
+        if isinstance(trial, Dissent):
+            self._dissents.append(trial)
+        else:
+            problem = dataclasses.replace(self._problem, shape=shape or self._problem.shape)
+            overrules = self._ledger.overrules(trial, problem.shape)
+            trial = dataclasses.replace(self._complete(trial, shape), overrules=overrules)
+            self._results.add_trials(problem, self._run, [trial])
+            self._measured += 1
+        if shape is None or trial.status is not Status.OK:
+            self._ledger.note(trial)
         return trial
 
     def _failures(self) -> str:

@@ -66,7 +66,7 @@ class Tuner:
         """Runs the workload to learn the axes that it decides itself, such as strides and other tensors' dtypes."""
         given = {name: kernel.spec.axis(name).parse(value) for name, value in axes.items()}
         check_given(kernel, given)
-        recipe = FromWorkload(kernel.name, given, "cold", code_of(kernel), 0)
+        recipe = FromWorkload(kernel.name, given, "cold", code=code_of(kernel), seed=0)
         with self._card(Observer()):
             try:
                 shape: Shape = self._bench.call("launched_shape", recipe, seconds=max(START_SECONDS, self._seconds))

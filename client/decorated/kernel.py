@@ -1,9 +1,9 @@
 """The object that `autotune` returns. It is one of Triton's autotuners, as torch and libraries expect."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +14,13 @@ from triton.runtime.jit import KernelInterface
 from tiletune.client import runtime, watching
 from tiletune.client.decorated import old_dynamo, space
 from tiletune.client.decorated.declaration import Decorated, Extras
+from tiletune.client.decorated.first_launches import FirstLaunches
 from tiletune.client.decorated.keys import Keys
 from tiletune.client.decorated.launch import Launch
 from tiletune.client.decorated.serving import Candidates
 from tiletune.client.decorated.tracing import is_tracing, selector
 from tiletune.client.decorated.workloads import check_workload
+from tiletune.client.probe import probe
 from tiletune.client.refusals import is_refusal
 from tiletune.client.registry import register_decorated
 from tiletune.core.errors import BadInput
@@ -26,19 +28,8 @@ from tiletune.core.errors import BadInput
 Workload = TypeVar("Workload", bound=Callable[..., Any])
 
 
-class _Cache(dict[Any, Any]):
-    """It stays empty. Programs clear Triton's to have configs chosen anew."""
-
-    def __init__(self, forget: Callable[[], None]) -> None:
-        self._forget = forget
-
-    def clear(self) -> None:
-        super().clear()
-        self._forget()
-
-
 class Autotuned(Autotuner):  # type: ignore[misc]
-    def __init__(self, function: Any, configs: Any, key: Any, extras: Extras, **options: Any) -> None:
+    def __init__(self, function: Any, configs: Any, key: Any, extras: Extras, pre_hook: Any, **options: Any) -> None:
         if not hasattr(function, "arg_names") or inspect.isfunction(function):
             raise BadInput("autotune must stand above triton.jit")
         if isinstance(key, str):
@@ -46,14 +37,52 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         listed = space.triton_configs(configs)
         default = None if extras.default is None else space.named_config(extras.default, listed)
         if default is not None and not any(each is default for each in listed):
-            listed.insert(0, default)
+            listed = [default, *listed]
         self.pruning: dict[str, Any] = {}
         """The user's functions. torch.compile never calls `run`, so it is shown a selector in their place."""
         self._selector: Callable[..., Any] | None = None
+        self._bound_launch = self._launch
         super().__init__(function, function.arg_names, listed, key, **options)
-        self.declaration = Decorated(self, extras, default)
-        self.cache = _Cache(self._forget)
+        # Not passed to Triton's, as torch.compile would refuse the kernel for a hook that no graph calls.
+        self.own_pre_hook = pre_hook
+        if pre_hook is not None:
+            self.pre_hook: Callable[..., Any] = pre_hook
+        self.declaration = Decorated(self, function, extras, default)
         register_decorated(self.declaration)
+
+    def __copy__(self) -> "Autotuned":
+        twin: Autotuned = object.__new__(type(self))
+        twin.__dict__.update(vars(self), pruning=dict(self.pruning), _bound_launch=twin._launch)
+        twin._declare_again()
+        return twin
+
+    @property
+    def best_config(self) -> Any:
+        """The last launch's config."""
+        observer = watching.observer
+        return self._last_config if observer is None else observer.config_read(self.declaration, self._last_config)
+
+    @best_config.setter
+    def best_config(self, config: Any) -> None:
+        self._last_config = config
+
+    @property
+    def cache(self) -> FirstLaunches:
+        return self._first_launches
+
+    @cache.setter
+    def cache(self, _: Any) -> None:
+        self._first_launches = FirstLaunches()
+        self._forget()
+
+    @property
+    def keys(self) -> Any:
+        return self._listed_keys
+
+    @keys.setter
+    def keys(self, keys: Any) -> None:
+        self._listed_keys = keys
+        self._forget()
 
     @property
     def configs(self) -> list[Any]:
@@ -61,14 +90,15 @@ class Autotuned(Autotuner):  # type: ignore[misc]
 
     @configs.setter
     def configs(self, configs: list[Any]) -> None:
-        self._configs = configs
+        self._configs, self._selector = configs, None
         self._forget()
 
     @property
     def early_config_prune(self) -> Any:
         if not self._selects():
             return None
-        self._selector = self._selector or selector(self.declaration, self.pruning["early_config_prune"])
+        prune = self.pruning["early_config_prune"] if len(self.configs) > 1 else None
+        self._selector = self._selector or selector(self.declaration, prune)
         return self._selector
 
     @early_config_prune.setter
@@ -84,6 +114,7 @@ class Autotuned(Autotuner):  # type: ignore[misc]
     @fn.setter
     def fn(self, inner: Any) -> None:
         self._inner = inner
+        self._forget()
 
     @property
     def perf_model(self) -> Any:
@@ -102,7 +133,8 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         return function
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
-        return functools.partial(self._launch, grid)
+        # A method is quicker to make and to call than a partial.
+        return MethodType(self._bound_launch, grid)
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if warmup:
@@ -115,23 +147,38 @@ class Autotuned(Autotuner):  # type: ignore[misc]
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            config, options = runtime.settled.plans[self._key(*args, **kwargs)]
-        except (KeyError, TypeError):
+            key = self._key(*args, **kwargs) if kwargs else self._key(*args)
+            config, options, position, fields = runtime.settled.plans[key]
+            if self._configs[position].__dict__ != fields:  # The list or the config was edited in place.
+                raise LookupError
+        except (LookupError, TypeError, AttributeError):
             pass
         else:
-            self.best_config = config
+            self._last_config = config
             if config.pre_hook is not None:
-                named = dict(zip(self.arg_names, args, strict=False))
-                config.pre_hook({"num_ctas": config.num_ctas, **named, **kwargs, **options, "grid": grid})
+                config.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **options, "grid": grid})
             try:
-                return self._inner.run(*args, **options, **kwargs, grid=grid)
+                if kwargs:
+                    return self._inner.run(*args, grid=grid, **options, **kwargs)
+                return self._inner.run(*args, grid=grid, **options)
             except Exception as error:  # Arguments that are no keys can call for another binary.
                 if not is_refusal(error):
                     raise
         return self._settle_and_run(args, kwargs, grid, False)
 
     def _selects(self) -> bool:
-        return hasattr(self, "declaration") and len(self.configs) > 1
+        """A lone config needs a selector only to be refused, if it is known to be wrong."""
+        if not hasattr(self, "declaration"):
+            return False
+        if len(self.configs) > 1 or self._selector is not None:
+            return True
+        return is_tracing() and runtime.settled.has_faults(self.declaration, probe())
+
+    def _declare_again(self) -> None:
+        old, self._selector = self.declaration, None
+        self.declaration = Decorated(self, self._inner, old.extras, old.default_config)
+        self.declaration.workload = old.workload
+        self._forget()
 
     def _forget(self) -> None:
         self._key: Callable[..., Hashable] = lambda *args, **kwargs: None
@@ -151,16 +198,24 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         return (torch.compiler.disable(self._settle) if "torch._dynamo" in sys.modules else self._settle)(*call)
 
     def _settle(self, args: tuple[Any, ...], passed: dict[str, Any], grid: Any, warmup: bool) -> Any:
+        if self.declaration.is_outdated(self._inner):
+            self._declare_again()
         kwargs = {**passed, "grid": grid, "warmup": warmup}
-        choices, launch, refusals = runtime.settled, Launch(self.declaration, args, kwargs), []
+        choices, launch, refusals = runtime.settled, Launch(self.declaration, args, kwargs), list[Exception]()
         if not launch.survivors:
             raise AutotunerError(f"the pruning function of {self.declaration.name} left no config")
+        launch.resets = not warmup and self.cache.resets(launch)
         if (observer := watching.observer) is not None and not warmup:
             observer.launching(launch)
+        named = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
         for survivor in (candidates := Candidates(launch)):
             config, options = survivor.config, self._options_of(survivor.config, passed)
-            if config.pre_hook is not None and not warmup:
-                config.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **options})
+            if not warmup:
+                self.cache.note(launch)
+                if launch.resets and not refusals:
+                    self.pre_hook({**self.declaration.defaults, **named, **config.all_kwargs()}, reset_only=True)
+                if config.pre_hook is not None:
+                    config.pre_hook(named | options)
             try:
                 binary = self._inner.run(*args, **kwargs, **options)
             except Exception as error:
@@ -169,9 +224,17 @@ class Autotuned(Autotuner):  # type: ignore[misc]
                 candidates.refuse(survivor, error)
                 refusals.append(error)
                 continue
-            self.best_config = config
-            if observer is None:
+            self._last_config = config
+            if observer is not None:
+                observer.launched(launch, survivor, candidates.is_winner)
+            elif not warmup:  # After a warm-up, the key's first launch is still to come.
                 self._key = key = self._keys.function_for(self.declaration, launch.arguments)
-                choices.plan(key(*args, **passed), (config, {**options, "warmup": False}))
+                choices.plan(key(*args, **passed), (config, {**options, "warmup": False}, *self._place_of(config)))
             return binary
         raise refusals[0]
+
+    def _place_of(self, config: Any) -> tuple[int, dict[str, Any]]:
+        """Its position in the list, and its fields. One that a pruning function made goes by the list's last."""
+        position = next((at for at, each in enumerate(self._configs) if each is config), len(self._configs) - 1)
+        listed = self._configs[position]
+        return position, vars(listed) | {"kwargs": dict(listed.kwargs)}

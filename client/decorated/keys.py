@@ -1,20 +1,34 @@
 """The key under which a process remembers a launch's config.
 
 It is computed on every launch, so it is a function with the kernel's own parameters, written for the kinds of argument
-that the kernel has been given. An argument of a new kind shows as its class, so it makes a key that is not known yet.
+that the kernel has been given. With an argument of a new kind it fails, or makes a key that is not known yet.
 """
 
 from collections.abc import Callable, Hashable
 from typing import Any
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tiletune.client.decorated.declaration import Arguments, Decorated
 from tiletune.client.decorated.dtypes import is_nested, nested_dtypes
 from tiletune.client.decorated.space import as_scalar
 from tiletune.client.probe import index_reader
 
-_CLASS, _DTYPE, _NESTED = "{0}.__class__", "_tt_getattr({0}, 'dtype', {0}.__class__)", "_tt_nested({0})"
-_VALUE, _SPELLED = "{0}", "_tt_scalar({0})"
-_GENERALITY = (_CLASS, _DTYPE, _NESTED, _VALUE, _SPELLED)
+_CLASS, _DTYPE, _NESTED = "{0}.__class__", "{0}.dtype", "_tt_nested({0})"
+_EITHER = "_tt_getattr({0}, 'dtype', {0}.__class__)"
+_VALUE, _IDENTITY = "{0}", "_tt_identity({0})"
+_GENERALITY = (_CLASS, _DTYPE, _EITHER, _NESTED, _VALUE, _IDENTITY)
+
+_tokens: Any = WeakIdKeyDictionary()
+
+
+def identity(value: Any) -> Hashable:
+    """Equal where Triton takes two values for one key. Tensors count as objects, and are not kept alive."""
+    if isinstance(value, tuple | list):
+        return tuple(map(identity, value))
+    if hasattr(value, "data_ptr"):
+        return _tokens.get(value) or _tokens.setdefault(value, object())  # type: ignore[no-any-return]
+    return value if isinstance(value, Hashable) else as_scalar(value)
 
 
 class Keys:
@@ -25,9 +39,9 @@ class Keys:
         """One that suits these arguments, and those seen before."""
         written = self._written
         forms = [_form_of_type(arguments.get(name)) for name in kernel.variables]
-        forms += [_form_of_value(arguments.get(key)) for key in kernel.keys]
+        forms += [_form_of_value(arguments.get(key)) for key in kernel.by_value]
         if written is not None:
-            forms = [max(pair, key=_GENERALITY.index) for pair in zip(forms, written[0], strict=True)]
+            forms = list(map(_covering, forms, written[0]))
         if written is None or forms != written[0]:
             self._written = written = forms, self._write(kernel, forms)
         return written[1]
@@ -39,12 +53,12 @@ class Keys:
             "_tt_gpu": current_gpu,
             "_tt_getattr": getattr,
             "_tt_nested": nested_dtypes,
-            "_tt_scalar": as_scalar,
+            "_tt_identity": identity,
             "_tt_axes": list(kernel.extras.axes.values()),
             "_tt_defaults": {name: kernel.defaults.get(name, ...) for name in kernel.parameters},
         }
         parts = ["_tt_own", *(["_tt_gpu()"] if current_gpu else [])]
-        parts += [form.format(name) for form, name in zip(forms, [*kernel.variables, *kernel.keys], strict=True)]
+        parts += [form.format(name) for form, name in zip(forms, [*kernel.variables, *kernel.by_value], strict=True)]
         parts += [f"_tt_axes[{index}](_tt_all)" for index in range(len(kernel.extras.axes))]
         parameters = "".join(f"{name}=_tt_defaults[{name!r}], " for name in kernel.parameters)
         if "num_ctas" not in kernel.parameters:
@@ -56,10 +70,14 @@ class Keys:
         return scope["key"]  # type: ignore[no-any-return]
 
 
+def _covering(*forms: str) -> str:
+    return _EITHER if set(forms) == {_CLASS, _DTYPE} else max(forms, key=_GENERALITY.index)
+
+
 def _form_of_type(value: Any) -> str:
     return _NESTED if is_nested(value) else _DTYPE if hasattr(value, "data_ptr") else _CLASS
 
 
 def _form_of_value(value: Any) -> str:
-    """Other objects may be unhashable, new on each call, or too big to keep alive."""
-    return _VALUE if value is None or type(value) in (bool, int, float, str) else _SPELLED
+    """Other objects may be unhashable, or too big to keep alive."""
+    return _VALUE if value is None or type(value) in (bool, int, float, str) else _IDENTITY

@@ -8,45 +8,50 @@ from tiletune.client import runtime, watching
 from tiletune.client.decorated.launch import Launch, Survivor
 from tiletune.client.notices import warn
 from tiletune.client.probe import probe
-from tiletune.core.values import describe
+from tiletune.core.values import Config, canonical, describe
 
 _warned: set[str] = set()
 
 
 class Candidates:
-    """A caller that goes on to the next one first says why Triton refused the last."""
+    """A caller that goes on to the next one first says why, if Triton refused the last."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._choices = launch, runtime.settled
-        self._untried = list(launch.survivors)
+        self._refused: list[Config] = []
         self.is_winner = False
         """Of the last one."""
 
     def __iter__(self) -> Iterator[Survivor]:
-        launch, kernel = self._launch, self._launch.kernel
-        if len(launch.survivors) == 1:
+        launch, kernel, device = self._launch, self._launch.kernel, probe()
+        if len(launch.survivors) == 1 and not self._choices.has_faults(kernel, device):
             yield launch.survivors[0]
             return
-        device, allowed = probe(), [each.values for each in launch.survivors]
-        while winner := runtime.choose(self._choices, kernel, launch.shape, device, allowed).winner:
+        untried = {canonical(each.values): each for each in reversed(launch.survivors)}
+        while len(launch.survivors) > 1 and (winner := self._next_winner(untried)):
             self.is_winner = True
-            if winner.problem.build != kernel.build:
-                self._warn_once("has a winner only from other code or another Triton", "which may be slow or wrong now")
-            yield self._take(launch.survivors[allowed.index(winner.config)])
+            yield winner
         self.is_winner = False
-        self._warn_once("has no winner", "so it launches a default config, which may be slow")
-        refused = self._choices.refused(kernel, launch.shape, device)
-        # One that was refused before comes last, as other arguments may have been the cause.
-        for each in sorted([*launch.searched, *launch.survivors], key=lambda each: each.values in refused):
-            if any(each.values == other.values for other in self._untried):
-                yield self._take(each)
+        fallbacks = self._choices.fallbacks(kernel, launch.shape, device, [e.values for e in launch.ordered.values()])
+        if len(launch.survivors) > 1:
+            self._warn_once("has no winner", "so it launches a default config, which may be slow")
+        yield from (launch.ordered[canonical(each)] for each in fallbacks if each not in self._refused)
 
     def refuse(self, survivor: Survivor, reason: object) -> None:
         launch = self._launch
+        self._refused.append(survivor.values)
         if self.is_winner:
             warn(f"tiletune skips {survivor.values} for {launch.kernel.name}: {reason}")
         if len(launch.survivors) > 1:
             self._choices.refuse(launch.kernel, launch.shape, probe(), survivor.values, str(reason) or repr(reason))
+
+    def _next_winner(self, untried: dict[str, Survivor]) -> Survivor | None:
+        kernel, allowed = self._launch.kernel, [each.values for each in untried.values()]
+        if (winner := runtime.choose(self._choices, kernel, self._launch.shape, probe(), allowed).winner) is None:
+            return None
+        if winner.problem.build != kernel.build:
+            self._warn_once("has a winner only from another Triton", "which may be slow now")
+        return untried.pop(canonical(winner.config), None)
 
     def _warn_once(self, lack: str, effect: str) -> None:
         kernel, is_being_tuned = self._launch.kernel, watching.observer is not None
@@ -57,10 +62,6 @@ class Candidates:
                 f"tiletune {lack} for {subject}, {effect}; tune it with `tiletune tune --run -- {_this_program()}`"
             )
             warn(message)
-
-    def _take(self, survivor: Survivor) -> Survivor:
-        self._untried = [each for each in self._untried if each.values != survivor.values]
-        return survivor
 
 
 def _this_program() -> str:

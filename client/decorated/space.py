@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from tiletune.client.decorated.functions import digest_of, functions_in
 from tiletune.core import grids
 from tiletune.core.errors import BadInput
 from tiletune.core.values import LONGEST_TEXT, Config, Scalar
@@ -16,6 +17,9 @@ def triton_configs(given: Any) -> list[Any]:
     """`given` is a grid of values, or a list of `Config`s and grids."""
     import triton
 
+    # The very list, as with Triton: its owner may edit it later.
+    if isinstance(given, list) and all(isinstance(each, triton.Config) for each in given):
+        return given
     configs = []
     for each in [given] if isinstance(given, Mapping) else given or ():
         if isinstance(each, triton.Config):
@@ -24,7 +28,7 @@ def triton_configs(given: Any) -> list[Any]:
             for name, values in each.items():
                 if isinstance(values, str) or not isinstance(values, Sequence) or not values:
                     raise BadInput(f"parameter {name!r} of a search space needs a list of values, not {values!r:.60}")
-            configs += map(_config_of, grids.expand([each]))
+            configs += map(config_of, grids.expand([each]))
         else:
             raise BadInput(f"`configs` must hold triton.Config objects or dicts of lists, not {each!r:.60}")
     return configs
@@ -40,11 +44,11 @@ def named_config(default: Any, configs: Sequence[Any]) -> Any:
     for config in configs:
         if wanted.items() <= config.all_kwargs().items():
             return config
-    return _config_of(default) if isinstance(default, Mapping) else default
+    return config_of(default) if isinstance(default, Mapping) else default
 
 
 def values_of(config: Any, without: Collection[str] = ()) -> Config:
-    values = {name: as_scalar(value) for name, value in config.all_kwargs().items() if name not in without}
+    values = {name: _with_code(value) for name, value in config.all_kwargs().items() if name not in without}
     if values.get("num_ctas") == 1:
         del values["num_ctas"]
     return values
@@ -60,7 +64,8 @@ def as_scalar(value: Any) -> Scalar:
     if kind.__module__ == "numpy" and not value.shape:
         return as_scalar(value.item())
     if hasattr(value, "data_ptr"):
-        return "tensor"  # Its values could be read only by waiting for the GPU.
+        # Its values could be read only by waiting for the GPU.
+        return shortened(f"tensor({'x'.join(map(str, getattr(value, 'shape', ())))})")
     if isinstance(value, tuple | list):
         return shortened("(" + "/".join(str(as_scalar(each)) for each in value) + ")")
     function = getattr(value, "fn", value)
@@ -74,7 +79,12 @@ def shortened(text: str) -> str:
     return f"{digest}~{ascii(text)[1:-1].strip()[-(LONGEST_TEXT - 20) :]}"
 
 
-def _config_of(values: Mapping[str, Any]) -> Any:
+def _with_code(value: Any) -> Scalar:
+    digests = [digest_of(function) for _, function in functions_in("", value)]
+    return shortened(f"{as_scalar(value)}:{'/'.join(digests)}") if digests else as_scalar(value)
+
+
+def config_of(values: Mapping[str, Any]) -> Any:
     import triton
 
     parameters = {name: value for name, value in values.items() if name not in _OPTIONS}

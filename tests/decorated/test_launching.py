@@ -88,7 +88,8 @@ def test_the_object_that_survives_is_launched(device):
         return [triton.Config(each.kwargs, pre_hook=lambda args: hooked.append(args["BLOCK"])) for each in configs]
 
     kernel = make(prune_configs_by={"early_config_prune": renew})
-    serve(kernel, ({"n": 200}, {"BLOCK": 128}))
+    renewed = renew(kernel.configs, {}, FAULT="none", grid=len)[1]
+    serve(kernel, ({"n": 200}, kernel.declaration.values_of(renewed)))
     assert [block_of(kernel, device, FAULT="none") for _ in range(2)] == hooked == [128, 128]
 
 
@@ -108,11 +109,6 @@ def test_a_refused_config_gives_way_to_the_next(device):
         assert block_of(kernel, device) == 128
     with pytest.raises(triton.TritonError, match="this config is refused"):
         block_of(make(), device, FAULT="refused")
-
-
-def test_a_launch_neither_clears_nor_repeats_anything(device):
-    kernel, x = make(reset_to_zero=["out_ptr"], restore_value=["x_ptr"]), torch.ones(100, device=device)
-    assert torch.equal(toys.launch(kernel, x, torch.ones_like(x), FAULT="atomic"), 3 * x)
 
 
 def test_warming_up_runs_no_hook(device):
@@ -137,11 +133,15 @@ def test_a_library_may_change_the_autotuner_later(device):
     assert [*blocks, block_of(kernel, device)] == [64, 128, 256, 512]
 
 
-def test_a_winner_of_other_code_is_served_with_a_warning(device, monkeypatch):
+def test_a_winner_of_other_code_is_not_launched_but_one_of_another_triton_is(device, monkeypatch):
     monkeypatch.setattr(serving, "_warned", set())
     serve(make(function=triton.heuristics({"FAULT": lambda args: "none"})(toys.double)), ({"n": 200}, {"BLOCK": 256}))
-    with pytest.warns(UserWarning, match="only from other code.*tune --run"):
-        assert block_of(make(), device) == 256
+    assert block_of(make(), device) == 64
+    with monkeypatch.context() as patch:
+        patch.setattr(triton, "__version__", "3.5.0")
+        serve(make(name="older"), ({"n": 200}, {"BLOCK": 256}))
+    with pytest.warns(UserWarning, match="only from another Triton.*tune --run"):
+        assert block_of(make(name="older"), device) == 256
 
 
 def test_options_and_values_that_json_lacks_name_a_config(device):

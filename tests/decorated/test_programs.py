@@ -59,6 +59,19 @@ try:
 except KeyboardInterrupt:
     sys.exit(130)
 """
+# The recorder wraps `torch.empty`, which a default device and TorchScript must not notice.
+SAVING_APP = """
+import json, sys, torch, library
+
+@torch.jit.script
+def scripted(x):
+    return torch.empty_like(x).fill_(1)
+
+with torch.device("meta"):
+    assert torch.empty(1).is_meta
+library.triple(scripted(torch.empty(2**22, device="cuda") if torch.cuda.is_available() else torch.empty(1024)))
+json.dump(library.kernel.best_config.kwargs, open(sys.argv[1], "w"))
+"""
 
 
 def test_one_run_tunes_the_examples_and_they_then_launch_the_winners(monkeypatch):
@@ -77,6 +90,14 @@ def test_one_run_tunes_the_examples_and_they_then_launch_the_winners(monkeypatch
         assert (module, kernel.declaration.values_of(kernel.best_config)) == (example.stem, result["config"])
         assert explain(result["kernel"], **result["shape"]).answer.match == "exact"
     assert not serving._warned
+
+
+def test_a_library_that_saves_its_choice_saves_the_winner(tmp_path):
+    (tmp_path / "library.py").write_text(LIBRARY)
+    (tmp_path / "app.py").write_text(SAVING_APP)
+    done = tiletune("tune", "--run", "--", sys.executable, tmp_path / "app.py", saved := tmp_path / "saved.json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(saved.read_text()) == {"BLOCK": 256}
 
 
 def test_an_unedited_server_is_recorded_until_it_is_interrupted(tmp_path):

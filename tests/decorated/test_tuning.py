@@ -1,65 +1,17 @@
 """The tuner on decorated kernels, through their workloads and through recorded launches."""
 
-import contextlib
-import tempfile
-from pathlib import Path
-
 import pytest
 import torch
 
 from tests.conftest import HAS_GPU
 from tests.decorated import toys
-from tiletune.client import autotune, runtime, watching
+from tiletune.client import autotune
 from tiletune.core.errors import BadInput, TiletuneError
-from tiletune.tuner.compile_pool import CompilePool
-from tiletune.tuner.launches import program, recorder
-from tiletune.tuner.processes import start_fork_server
+from tiletune.tuner.launches import recorder
 from tiletune.tuner.sweep import Options
-from tiletune.tuner.tuner import Tuner
 
 N = 2**22 if HAS_GPU else 512
 SHAPE = {"n": N, "dtype": "float32", "dtypes": "extra_ptr:none"}
-MODULES = [toys.__name__, "tests.counted_clock"]
-
-
-@pytest.fixture(scope="module")
-def lasting_tuner():
-    start_fork_server()
-    with (
-        contextlib.closing(CompilePool(MODULES, 120, size=4)) as pool,
-        contextlib.closing(Tuner(None, pool, MODULES, 0, seconds=120)) as tuner,
-    ):
-        yield tuner
-
-
-@pytest.fixture
-def tuner(lasting_tuner, store):
-    lasting_tuner.results = store
-    return lasting_tuner
-
-
-@pytest.fixture
-def record(tmp_path, monkeypatch):
-    """Gives what a program that calls `action` leaves for the tuner."""
-
-    def run(action):
-        folder = Path(tempfile.mkdtemp(dir=tmp_path))
-        runtime.settled.forget()
-        with monkeypatch.context() as patch:
-            patch.setattr(watching, "observer", recorder.Recorder(folder))
-            action()
-        return program.gather(folder)
-
-    return run
-
-
-@pytest.fixture
-def tune_recorded(record, tuner):
-    def run(action):
-        (recorded,) = record(action).recorded
-        return tuner.tune(recorded, recorded.launches[0][0], Options())
-
-    return run
 
 
 def verdicts(store):
@@ -89,8 +41,9 @@ def test_each_fault_costs_one_trial_and_the_default_is_the_first_that_compiles(t
 
 
 def test_only_a_reference_can_tell_that_the_default_is_the_wrong_one(tuner):
-    misled, referenced = (tuner.tune(each.declaration, SHAPE, Options()) for each in (toys.MISLED, toys.REFERENCED))
-    assert misled.winner.config["FAULT"] == "wrong" and "2 of 3 give another result" in misled.disagreement
+    with pytest.raises(TiletuneError, match="nothing shows which is right"):
+        tuner.tune(toys.MISLED.declaration, SHAPE, Options())
+    referenced = tuner.tune(toys.REFERENCED.declaration, SHAPE, Options())
     assert (referenced.winner.config["BLOCK"], referenced.winner.checked_against) == (256, "reference")
     assert (referenced.statuses, referenced.disagreement) == ({"ok": 2, "wrong": 1}, None)
 
@@ -187,9 +140,11 @@ def test_a_mistake_in_a_check_is_named(tune_recorded, device, options, message):
         tune_recorded(lambda: toys.launch(toys.variant("mistaken", **options), x, out))
 
 
-def test_atomic_configs_start_from_zero_although_the_default_overwrites(tune_recorded, device):
-    kernel, x = toys.variant("split", "atomic", reset_to_zero=["out_ptr"]), torch.randn(N, device=device)
-    assert tune_recorded(lambda: toys.launch(kernel, x, torch.ones_like(x))).statuses == {"ok": 3}
+def test_a_first_launch_is_cleared_in_the_tuner_too(tune_recorded, device):
+    kernel = toys.variant("split", reset_to_zero=["out_ptr"], reference=lambda args: 2 * args["x_ptr"])
+    x, out = torch.randn(2, N, device=device).unbind()
+    outcome = tune_recorded(lambda: [toys.launch(kernel, x.clone(), out.clone(), FAULT="atomic") for _ in range(2)])
+    assert outcome.statuses == {"ok": 2}
 
 
 def test_a_warm_up_on_zeros_proves_nothing_and_an_empty_launch_does_no_harm(tune_recorded, device):
@@ -212,7 +167,8 @@ def test_real_data_is_recorded_after_a_warm_up_on_blank(tune_recorded, device, b
         "integers": [(real * 0, None, out.long()), (real, None, out.long())],
         "indices": [(real.float(), real * 0, out.clone()), (real.float(), real, out)],
     }.get(blank, [(real * 0.0, None, torch.randn_like(out)), (real.float(), None, out)])
-    assert tune_largest(tune_recorded, "one more", launches).statuses == {"ok": 1, "wrong": 1}
+    with pytest.raises(TiletuneError, match="out_ptr holds 16 at element 0, not 64"):
+        tune_largest(tune_recorded, "one more", launches)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,10 @@ def double(x_ptr, out_ptr, n, BLOCK: tl.constexpr, FAULT: tl.constexpr = "none",
         tl.store(x_ptr + offsets, result, offsets < n)
     if FAULT == "scratch":
         tl.store(extra_ptr, 5)
+    if FAULT == "other extra":
+        tl.store(extra_ptr, 6)
+    if FAULT == "doubles positives":
+        result = tl.maximum(result, 0)
     if FAULT == "partial":
         n -= 1
     if FAULT == "ragged":
@@ -61,6 +65,12 @@ def launch(kernel, x, out=None, **options):
     out = torch.empty_like(x) if out is None else out
     kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, out, len(x), **options)
     return out
+
+
+def waste_time(args):
+    """A hook that makes its config the slower one, on a GPU and by the clock that counts programs."""
+    x = torch.ones(1024, device=args["x_ptr"].device)
+    double[(16,)](x, x, 1024, 64)
 
 
 def fit_tiles(args):

@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 import torch
 import torch._dynamo
 import torch.utils._triton
@@ -50,6 +51,12 @@ FIXED = autotune({"BLOCK": BLOCKS}, ["n"], name="fixed")(_copy)
 PRUNED = autotune({"BLOCK": BLOCKS}, ["n"], {"early_config_prune": whole_blocks}, ranged=["n"], name="pruned")(_copy)
 REFUSED = autotune({"BLOCK": [8, 32, 64]}, ["n"], name="refused")(_copy)
 MEASURED = autotune({"BLOCK": BLOCKS}, [], axes={"size": lambda args: len(args["x_ptr"])}, name="measured")(_copy)
+DOUBTED = autotune({"BLOCK": BLOCKS}, ["n"], ranged=["n"], name="doubted")(_copy)
+DOUBTED_AXIS = autotune({"BLOCK": BLOCKS}, [], axes={"size": lambda args: len(args["x_ptr"])}, name="axis")(_copy)
+MISLED = autotune({"BLOCK": BLOCKS}, ["n"], name="misled")(_copy)
+OPTIONS = [{"BLOCK": [16]}, {"BLOCK": [64], "maxnreg": [64]}, {"BLOCK": [64], "num_ctas": [2]}]
+LIMITED = autotune(OPTIONS, ["n"], name="limited")(_copy)
+LONE = autotune({"BLOCK": [16]}, ["n"], name="lone")(_copy)
 WHOLE = triton.heuristics({"WHOLE": lambda args: args["n"] % args.get("BLOCK", 256) == 0})
 ABOVE = autotune({"BLOCK": BLOCKS}, ["n"], name="above")(WHOLE(_fill))
 BELOW = WHOLE(autotune({"BLOCK": BLOCKS}, ["n", "WHOLE"], name="below")(_fill))
@@ -82,7 +89,7 @@ def load_tile(x):
     return out
 
 
-def graphs(function, *sizes, dynamic=False, through_aot=False, parameter="BLOCK"):
+def graphs(function, *sizes, dynamic=False, through_aot=False, parameter="BLOCK", marked=False):
     """For each graph that these calls compile, the blocks that it may launch."""
     held = []
 
@@ -97,9 +104,11 @@ def graphs(function, *sizes, dynamic=False, through_aot=False, parameter="BLOCK"
         return lambda *arguments: [None] * len(graph.graph.output_node().args[0])
 
     torch._dynamo.reset()
-    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
-    for size in sizes:
-        compiled(torch.ones(size))
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=None if marked else dynamic)
+    for x in map(torch.ones, sizes):
+        if marked:
+            torch._dynamo.mark_dynamic(x, 0)
+        compiled(x)
     return held
 
 
@@ -128,6 +137,22 @@ def main():
     assert graphs(launcher(FIXED), 256, 384, 100, 77, dynamic=True) == [[128], [16]]
     serve(FIXED, ({"n": 50}, {"BLOCK": 64}))
     assert graphs(launcher(FIXED), 50, 60, 70, dynamic=True) == [[64], [16]]
+    many = range(1001, 1013)
+    serve(FIXED, *(({"n": n}, {"BLOCK": 32}) for n in many))
+    assert graphs(launcher(FIXED), *many, dynamic=True) == [[32]] * 4 + [[16]]
+    assert graphs(launcher(FIXED), 1001, 1002, marked=True) == [[32], [32]]
+    for kernel, axis in ((DOUBTED, "n"), (DOUBTED_AXIS, "size")):
+        serve(kernel, ({axis: 256}, {"BLOCK": 128}), wrong=[({axis: 300}, {"BLOCK": 128})])
+        assert graphs(launcher(kernel), 256, 256, 300, 200, dynamic=True) == [[128], [16]]
+    serve(MISLED, ({"n": 1000}, {"BLOCK": 64}), wrong=[({"n": 1000}, {"BLOCK": 16})])
+    assert graphs(launcher(MISLED), 77, 1000, dynamic=True) == [[64]]
+    for n, options in ((100, {"maxnreg": 64}), (200, {"num_ctas": 2})):
+        serve(LIMITED, ({"n": n}, {"BLOCK": 64} | options))
+        assert graphs(launcher(LIMITED), n) == [[16]]
+    assert graphs(launcher(LONE), 100) == [[16]]
+    serve(LONE, wrong=[({"n": 100}, {"BLOCK": 16})])
+    with pytest.raises(Exception, match="known to be wrong"):
+        graphs(launcher(LONE), 100)
     serve(PRUNED, ({"n": 256}, {"BLOCK": 128}))
     assert graphs(launcher(PRUNED), 256, 512, 192, dynamic=True) == [[128], [16]]
     serve(REFUSED, ({"n": 100}, {"BLOCK": 8}))

@@ -1,170 +1,198 @@
-"""A recorded launch in the measuring process. What it must write is learned by launching its default config."""
+"""A recorded launch in the measuring process: what its outputs must hold, and how a config's differ from that.
 
+An output is judged by the reference if that gives it. Otherwise it is compared with the result of the *witness*, a
+config that is the default unless that has proved wrong.
+"""
+
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tiletune.core.errors import BadInput
-from tiletune.core.values import Config
+from tiletune.core.records import Status, Trial
+from tiletune.core.values import Config, canonical, describe, tile_sizes
 from tiletune.tuner.case import Case
-from tiletune.tuner.inputs import address, copy_inputs, restore
-from tiletune.tuner.launches.buffers import Buffers, bits, buffers
+from tiletune.tuner.inputs import address, copy_inputs
+from tiletune.tuner.launches import stores
+from tiletune.tuner.launches.buffers import Buffers, bits
+from tiletune.tuner.launches.dissent import Difference, Dissent
 from tiletune.tuner.launches.expectation import Expectation
+from tiletune.tuner.launches.gaps import judge_gap
 from tiletune.tuner.launches.recording import Recording
+from tiletune.tuner.launches.reduced_output import Launched, ReducedOutput
 from tiletune.tuner.launches.references import apply_compare, deliver
-from tiletune.tuner.launches.stores import is_never_read
-from tiletune.tuner.nests import tensors
-
-# Harmless if it turns out to be read, which a NaN is not: a kernel may make an index of it, or loop on it.
-_MARKER = 0.75
-_INTEGER_MARKER, _NAN_BITS = -107, -1
+from tiletune.tuner.launches.start import Start
+from tiletune.tuner.nests import leaves, tensors
 
 
 class RecordedCase(Case):
-    def __init__(self, recording: Recording, default: Config | None, method: str) -> None:
-        self._recording, self._default, self.names = recording, default, list(recording.arguments)
+    def __init__(self, recording: Recording, witness: Config | None, method: str) -> None:
+        self._recording, self._witness, self._start = recording, witness or {}, Start(recording)
         self.configs = [variant.config for variant in recording.variants.values()]
+        self.searched = self.configs[: recording.searched]
         self._expected: dict[str, Expectation] = {}
+        """By buffer."""
         self._derived: dict[str, Expectation] = {}
         """By argument, of what its function in `compare` makes of it."""
+        self._referenced: set[str] = set()
+        """The buffers that the reference gives."""
         self.is_telling = False
         """Whether a wrong config would show."""
-        inputs = copy_inputs(list(recording.arguments.values()))
-        for name in recording.zeroed:
-            for tensor in tensors(self._named(inputs).get(name)):
-                bits(tensor).zero_()
+        self.is_idle = False
+        """Whether the witness writes nothing."""
         if method != "interpreter":
             _lend_scratch_memory()
-        super().__init__(recording.launch, inputs, method, "cold")
+        super().__init__(recording.launch, self._start.inputs, method, "cold")
 
     def prepare_checks(self) -> Sequence[int]:
-        recording, starts = self._recording, self._buffers(self.inputs)
-        self._expect(self._written_by_default(self.scratch))
-        # Another config may add to a declared one, although the default overwrites it.
-        declared = self._buffers_of(recording.zeroed, recording.restored, recording.compare)
-        overwritten = {name for name in starts if name not in declared and self._poison(name, starts[name])}
-        self._outputs = set(self._expected)
+        start, compared = self._start, self._start.buffers_of(self._recording.compare)
+        self._outputs = start.find_outputs(self._witness, self.scratch)
+        self.is_idle = not self._outputs
         self.run_reference()
-        writable = {*self._outputs, *declared, *self._expected}
+        writable = {*self._outputs, *compared, *start.workspaces, *self._expected}
+        starts = start.buffers(self.inputs)
         # Without a float to compute from, zeros may be all that the kernel ever writes.
-        may_clear = not any(each.is_floating_point() for name, each in starts.items() if name not in overwritten)
+        may_clear = not any(each.is_floating_point() for name, each in starts.items() if name not in start.overwritten)
         shows = any(each.is_telling or may_clear for each in (*self._expected.values(), *self._derived.values()))
         data = [each for name, each in starts.items() if name not in writable and each.numel() > 1]
         self.is_telling = shows and (not data or any(bits(each).any() for each in data))
-        self.may_change = self._positions(writable)
-        return self._positions(writable - overwritten)
+        self._writable, self.may_change = writable, start.positions(writable)
+        return start.positions(writable - start.overwritten)
 
     def run_reference(self) -> None:
         # Not on `scratch`, which may hold the result that is being judged.
-        copy, reference = copy_inputs(self.inputs), self._recording.reference
-        arguments, named = self._named(copy), None
-        if reference is None:
-            self._run_default(copy)
-        else:
-            unchecked = self._buffers_of(name for name, each in self._recording.compare.items() if each is None)
-            outputs = [self.names[position] for position in self._positions(self._outputs.difference(unchecked))]
-            with torch.no_grad():
-                result = reference(dict(arguments))
-                named = deliver(result, arguments, outputs, has_written=bool(self._changed(copy)))
-        after, derived = buffers(arguments), self._buffers_of(self._recording.compare)
-        compared = {*self._changed(copy), *(self._outputs if named is None else self._buffers_of(named))}
-        self._expect({name: after[name] for name in after if name in compared and name not in derived})
-        starts = self._derive(self._named(self.inputs))
-        self._derived = {
-            name: self._expectation(value, starts[name], name in self._recording.zeroed)
-            for name, value in self._derive(arguments).items()
-            if named is None or name in named
-        }
+        start, compared = self._start, self._start.buffers_of(self._recording.compare)
+        self._expected, self._derived, self._referenced = {}, {}, set()
+        if start.reference is not None:
+            self._referenced = self._call_reference(copy := copy_inputs(self.inputs))
+            self._expect(copy, self._referenced, self.configs[0])
+        if witnessed := (self._outputs | compared | start.kept) - self._referenced:
+            self.launch(self._witness, *(copy := copy_inputs(self.inputs)))
+            self._expect(copy, witnessed, self._witness)
 
-    def difference(self, result: Any) -> str | None:
-        derived = self._derive(self._named(self.scratch)) if self._derived else {}
-        for expectations, found in ((self._expected, self._buffers(self.scratch)), (self._derived, derived)):
-            for name, expected in expectations.items():
-                if difference := expected.difference(found[name]):
-                    judge = "reference" if self._recording.reference else "default config"
-                    return f"{name} {difference} as from the {judge}"
-        return None
+    def difference(self, config: Config, result: Any) -> str | None:
+        return next(iter(self._differences(config).values()), None)
+
+    def check(self, config: Config) -> Trial:
+        trial = super().check(config)
+        if trial.status is not Status.WRONG or (difference := self._kind_of_difference(config)) is None:
+            return trial
+        return Dissent(config, Status.WRONG, reason=trial.reason, difference=difference)
 
     def trespass(self, position: int) -> str:
-        return f"it wrote to {self.names[position]}, which is no output; list it in `restore_value` if it is scratch"
+        name = self._start.names[position]
+        return f"it wrote to {name}, which is no output; if that is scratch, give compare={{{name!r}: None}}"
 
-    def _written_by_default(self, copy: Sequence[Any]) -> Buffers:
-        self._run_default(copy)
-        return {name: each.clone() for name, each in self._changed(copy).items()}
+    def _call_reference(self, copy: Sequence[Any]) -> set[str]:
+        """Returns the buffers whose contents it gives."""
+        start, recording = self._start, self._recording
+        assert start.reference is not None
+        unchecked = start.buffers_of(name for name, each in recording.compare.items() if each is None)
+        outputs = [start.names[position] for position in start.positions(self._outputs - unchecked)]
+        if self.is_idle:
+            passed = (name for name, each in start.named(copy).items() if tensors(each))
+            outputs = [name for name in passed if stores.WRITES in stores.accesses(recording.function, name)]
+        with torch.no_grad():
+            result = start.reference(start.named(copy))
+            has_written = bool(start.changed(copy))
+            is_in_place = result is None and self.is_idle
+            named = deliver(result, start.named(copy), outputs, has_written or is_in_place)
+        # One that writes to its arguments says of the others that they stay, unless the kernel only overwrites them.
+        given = self._outputs - start.overwritten if named is None else start.buffers_of(named)
+        return {*start.changed(copy), *given}
 
-    def _changed(self, copy: Sequence[Any]) -> Buffers:
-        before, after = self._buffers(self.inputs), self._buffers(copy)
-        return {name: each for name, each in after.items() if not torch.equal(bits(each), bits(before[name]))}
+    def _expect(self, copy: Sequence[Any], names: set[str], config: Config) -> None:
+        start, compare = self._start, self._recording.compare
+        for name, value in start.buffers(copy).items():
+            if name in names - start.buffers_of(compare):
+                self._expected[name] = start.expectation(name, value)
+        derived = [name for name in compare if start.buffers_of([name]) & names]
+        befores = self._derive(self.inputs, derived, config)
+        for name, value in self._derive(copy, derived, config).items():
+            self._derived[name] = start.expectation(name, value, befores[name])
 
-    def _run_default(self, copy: Sequence[Any], marked: str | None = None) -> Buffers:
-        assert self._default is not None
-        restore(copy, self.inputs, range(len(self.inputs)))
-        found = self._buffers(copy)
-        if marked is not None:
-            bits(found[marked]).fill_(_marker_bits(found[marked]))
-        self.launch(self._default, *copy)
-        return found
+    def _differences(self, config: Config) -> dict[str, str]:
+        """By buffer or argument. Those from the reference come first."""
+        found: dict[str, str | None] = {}
+        for name, result in self._start.buffers(self.scratch).items():
+            if name in self._start.reductions and name in self._expected and name not in self._referenced:
+                output = ReducedOutput(
+                    self._expected[name], self._start.reductions[name], self._launched(self._witness)
+                )
+                found[name] = output.difference(result, self._launched(config))
+            elif name in self._expected:
+                found[name] = self._expected[name].difference(result)
+        for name, result in self._derive(self.scratch, self._derived, config).items():
+            found[name] = self._derived[name].difference(result)
+        witness = "the default config" if self._witness == self.configs[0] else describe(self._witness)
+        return {
+            name: f"{name} {found[name]} as from {'the reference' if self._is_referenced(name) else witness}"
+            for name in sorted(filter(found.get, found), key=lambda name: not self._is_referenced(name))
+        }
 
-    def _poison(self, name: str, start: torch.Tensor) -> bool:
-        """Spoils what the launch writes without reading, as that memory may hold the right answer by chance."""
-        is_float, users = start.is_floating_point(), [self.names[each] for each in self._positions({name})]
-        # An integer that is read may be an index or a lock, so no marker is harmless there.
-        if not is_float and not all(is_never_read(self._recording.function, each) for each in users):
-            return False
-        result = self._run_default(self.scratch, marked=name)[name]
-        if not (written := bits(result) != _marker_bits(result)).any():
-            return False
-        expected = self._expected[name].value if name in self._expected else start.clone()
-        # Elsewhere the marker is left, which is no difference that the launch made.
-        bits(result).copy_(torch.where(written, bits(result), bits(expected)))
-        known, original = self._expected, start.clone()
-        bits(start).copy_(torch.where(written, _NAN_BITS if is_float else bits(expected) ^ 1, bits(start)))
-        self._expect({each: known[each].value for each in known} | {name: expected})
-        if not self.difference(None):
-            self._run_default(self.scratch)  # A sum may hide the marker, but not a NaN.
-            if not self.difference(None):
-                return True
-        bits(start).copy_(bits(original))
-        self._expected = known
-        return False
+    def _kind_of_difference(self, config: Config) -> Difference | None:
+        """Of the result in `scratch`. None if it is wrong whatever the other configs give."""
+        differing, results = self._differences(config), self._start.buffers(self.scratch)
+        if missed := list(filter(self._is_referenced, differing)):
+            results |= self._derive(self.scratch, self._derived, config)
+            expected = self._expected | self._derived
+            return Difference.ROUNDS if all(expected[name].is_near(results[name]) for name in missed) else None
+        if not differing.keys().isdisjoint(self._derived):
+            return Difference.DIFFERS
+        trespassed = self._start.changed(self.scratch).keys() - self._writable
+        kinds = {self._kind_in(name, results[name]) for name in (*differing, *trespassed)}
+        if kinds <= {Difference.COMPLETES, Difference.ADDS}:
+            return Difference.ADDS if Difference.ADDS in kinds else Difference.COMPLETES
+        return Difference.FAULTY if kinds == {Difference.FAULTY} else Difference.DIFFERS
 
-    def _expect(self, values: Buffers) -> None:
-        before, sums = self._buffers(self.inputs), self._buffers_of(self._recording.zeroed)
-        self._expected = {name: self._expectation(value, before[name], name in sums) for name, value in values.items()}
+    def _kind_in(self, name: str, result: torch.Tensor) -> Difference:
+        start = self._start
+        expected = self._expected.get(name) or start.expectation(name, start.buffers(self.inputs)[name])
+        before = expected.before.reshape(-1)
+        old, new = (bits(each.reshape(-1)) != bits(before) for each in (expected.value, result))
+        if result.is_floating_point():  # Whatever is added to a spoiled element leaves a NaN.
+            new &= ~(
+                result.reshape(-1).float().isnan()
+                & before.float().isnan()
+                & (expected.value.reshape(-1).float().isfinite())
+            )
+        wrong = expected.mismatches(result)
+        # An update may be so small that the tolerance does not see it.
+        skipped, added = (wrong & each if wrong.any() else each for each in (old & ~new, new & ~old))
+        if (wrong & old & new).any() or skipped.any() == added.any():
+            return Difference.DIFFERS
+        if skipped.any():
+            return Difference.FAULTY
+        if not old.any() and not self.is_idle:
+            return Difference.ADDS if start.is_never_read(name) else Difference.FAULTY
+        return judge_gap(old, added, start.views(name), _whole_numbers(self.inputs), tile_sizes(self._witness))
 
-    def _expectation(self, value: torch.Tensor, before: torch.Tensor, is_sum: bool) -> Expectation:
-        dtypes = [each.dtype for each in tensors(self.inputs)]
-        return Expectation(value, before, dtypes, self._recording.atol, self._recording.rtol, is_sum)
+    def _is_referenced(self, name: str) -> bool:
+        return name in self._referenced or (
+            name in self._derived and bool(self._start.buffers_of([name]) & self._referenced)
+        )
 
-    def _derive(self, arguments: Mapping[str, Any]) -> Buffers:
+    def _launched(self, config: Config) -> Launched:
+        return Launched(text := canonical(config), math.prod(self._recording.variants[text].grid))
+
+    def _derive(self, values: Sequence[Any], names: Iterable[str], config: Config) -> Buffers:
+        arguments: Mapping[str, Any] = self._start.named(values)
         derived: Buffers = {}
-        for name, function in self._recording.compare.items():
+        for name in names:
             for tensor in tensors(arguments.get(name)):
                 if sum(address(each) == address(tensor) for each in tensors(arguments)) > 1:
                     raise BadInput(f"`compare` cannot take {name}, as another argument shares its memory")
-                if function is not None:
-                    derived[name] = apply_compare(name, function, tensor)
+                if (function := self._recording.compare[name]) is not None:
+                    parameters = self._recording.variants[canonical(config)].parameters
+                    derived[name] = apply_compare(name, function, tensor, parameters)
         return derived
 
-    def _named(self, values: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self.names, values, strict=True))
 
-    def _buffers(self, values: Sequence[Any]) -> Buffers:
-        return buffers(self._named(values))
-
-    def _buffers_of(self, *groups: Iterable[str]) -> list[str]:
-        arguments = (name for group in groups for name in group)
-        wanted = {address(each) for name in arguments for each in tensors(self._named(self.inputs).get(name))}
-        return [name for name, each in self._buffers(self.inputs).items() if address(each) in wanted]
-
-    def _positions(self, names: set[str]) -> list[int]:
-        wanted = {address(each) for name, each in self._buffers(self.inputs).items() if name in names}
-        return [i for i, value in enumerate(self.inputs) if any(address(each) in wanted for each in tensors(value))]
-
-
-def _marker_bits(like: torch.Tensor) -> int:
-    return int(bits(torch.tensor([_MARKER]).to(like.dtype))) if like.is_floating_point() else _INTEGER_MARKER
+def _whole_numbers(values: Sequence[Any]) -> list[int]:
+    plain = (getattr(each, "value", each) for each in leaves(list(values)).values())
+    return [each for each in plain if type(each) is int]
 
 
 def _lend_scratch_memory() -> None:

@@ -11,7 +11,7 @@ from tiletune.core.records import Build
 from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape
 
-MOST_LAUNCHES_PER_BUCKET = 4
+MOST_LAUNCHES_PER_BUCKET = 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Recorded:
     """Which of its tensors hold real data."""
     needs_install: bool
     """The program left it to `triton.autotune`."""
+    odd_axes: tuple[str, ...]
+    """Those that its first launch can be repeated with, less one."""
+    is_provisional: bool = False
+    """The program is still running, and waits for a winner whose outputs are the default's in every element."""
 
     @property
     def name(self) -> str:
@@ -51,7 +55,15 @@ class Missed:
     shape: Shape
     reason: str
     bucket: str | None = None
-    """Where another launch of that bucket would do as well."""
+    spoils_bucket: bool = False
+    """Otherwise another launch of that bucket would do as well."""
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A kernel with launches that differ from all that were recorded."""
+
+    kernel: str
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,7 @@ class LeftToTriton:
     kernels: tuple[str, ...]
 
 
-Entry = Recorded | LookedUp | Missed | LeftToTriton
+Entry = Recorded | LookedUp | Missed | Unchecked | LeftToTriton
 
 
 def file_name(*facts: object) -> str:

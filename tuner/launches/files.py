@@ -13,6 +13,7 @@ from tiletune.core.files import replacing
 from tiletune.tuner import portable
 from tiletune.tuner.inputs import address
 from tiletune.tuner.launches.recording import Recording
+from tiletune.tuner.launches.uses import Uses
 
 _SPARE_BYTES = 2**28
 
@@ -28,6 +29,16 @@ def load(path: Path, device: torch.device) -> Recording:
         portable.extend_path(pickle.load(file))
         recording: Recording = _Reader(file, path.parent, device).load()
     return recording
+
+
+def save_uses(uses: Uses, recording: Path) -> None:
+    with replacing(recording.with_suffix(".uses")) as file:
+        pickle.dump(dict(uses), file)
+
+
+def load_uses(recording: Path) -> Uses:
+    path = recording.with_suffix(".uses")
+    return pickle.loads(path.read_bytes()) if path.exists() else {}
 
 
 class _Writer(portable.Pickler):

@@ -4,15 +4,16 @@ import dataclasses
 import os
 import signal
 import subprocess
+import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tiletune.core.errors import BadInput
-from tiletune.core.values import canonical
-from tiletune.tuner.launches import entries
-from tiletune.tuner.launches.entries import LeftToTriton, LookedUp, Missed, Recorded
+from tiletune.core.values import Config, canonical
+from tiletune.tuner.launches import entries, requests
+from tiletune.tuner.launches.entries import LeftToTriton, LookedUp, Missed, Recorded, Unchecked
 
 EXIT_SECONDS = 10.0
 
@@ -35,11 +36,17 @@ class Findings(NamedTuple):
     recorded: list[Recorded]
     looked_up: list[LookedUp]
     missed: list[Missed]
+    unchecked: list[str]
     left_to_triton: list[str]
 
 
-def run_recorded(command: Sequence[str], folder: Path, output: int | None) -> int | None:
-    """Returns the exit code, or None if Ctrl-C ended it. `output` takes the place of its stdout."""
+def run_recorded(
+    command: Sequence[str], folder: Path, output: int | None, tune_now: Callable[[Recorded], Config | None]
+) -> int | None:
+    """Returns the exit code, or None if Ctrl-C ended it. `output` takes the place of its stdout.
+
+    `tune_now` is called while the program waits for a winner.
+    """
     (folder / "sitecustomize.py").write_text(_SITE_HOOK)
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
@@ -57,7 +64,11 @@ def run_recorded(command: Sequence[str], folder: Path, output: int | None) -> in
     # The terminal tells the program too. That is how a server is ended, and tuning follows.
     handler = signal.signal(signal.SIGINT, lambda *_: interruptions.append(True))
     try:
-        code = program.wait()
+        with requests.answering(folder):
+            while (code := program.poll()) is None:
+                for path in requests.unanswered(folder):
+                    requests.answer(path, None if interruptions else _winner_for(path, tune_now))
+                time.sleep(requests.POLL_SECONDS)
         return None if interruptions else code
     finally:
         signal.signal(signal.SIGINT, handler)
@@ -70,15 +81,23 @@ def gather(folder: Path) -> Findings:
         buckets[each.name, canonical(each.spec.bucket(each.launches[0][0])), each.spec, each.build, each.device].append(
             each
         )
-    recorded = [_merged(group) for group in buckets.values()]
-    covered = {key[:2] for key in buckets}
-    missed = {
-        (each.kernel, each.bucket or each.reason): each
-        for each in found
-        if isinstance(each, Missed) and (each.kernel, each.bucket) not in covered
-    }
+    misses = [each for each in found if isinstance(each, Missed)]
+    spoiled = {(each.kernel, each.bucket) for each in misses if each.spoils_bucket}
+    groups = {key: group for key, group in buckets.items() if key[:2] not in spoiled}
+    covered = {key[:2] for key in groups}
+    missed = {(e.kernel, e.bucket or e.reason): e for e in misses if (e.kernel, e.bucket) not in covered}
+    unchecked = {each.kernel for each in found if isinstance(each, Unchecked)}
+    unchecked |= {key[0] for key, group in groups.items() if len(group) > entries.MOST_LAUNCHES_PER_BUCKET}
     left = {kernel for each in found if isinstance(each, LeftToTriton) for kernel in each.kernels}
-    return Findings(recorded, [each for each in found if isinstance(each, LookedUp)], [*missed.values()], sorted(left))
+    looked_up = [each for each in found if isinstance(each, LookedUp)]
+    return Findings(list(map(_merged, groups.values())), looked_up, [*missed.values()], sorted(unchecked), sorted(left))
+
+
+def _winner_for(recording: Path, tune_now: Callable[[Recorded], Config | None]) -> Config | None:
+    for each in gather(recording.parent).recorded:
+        if any(path == recording for _, path in each.launches):
+            return tune_now(dataclasses.replace(each, is_provisional=True))
+    return None
 
 
 def _merged(group: list[Recorded]) -> Recorded:

@@ -1,15 +1,16 @@
 """How the measuring process comes by a recording: from a file, or by running the kernel's workload."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tiletune.client import runtime, watching
 from tiletune.client.decorated.declaration import Decorated
-from tiletune.client.decorated.launch import Launch
+from tiletune.client.decorated.launch import Launch, Survivor
 from tiletune.client.decorated.workloads import run_workload
 from tiletune.core.errors import BadInput
 from tiletune.core.records import Build
@@ -21,25 +22,36 @@ if TYPE_CHECKING:
     import torch
 
     from tiletune.tuner.case import Case
+    from tiletune.tuner.launches.uses import Uses, UseWatcher
 
 
-@dataclass(frozen=True)
-class FromFile(Recipe):
+@dataclass(frozen=True, kw_only=True)
+class FromRecording(Recipe):
+    witness: Config | None = None
+    """The config whose result the others are compared with, where the reference gives none."""
+    sees_uses: bool | None = None
+    """Whether what the program does with the outputs counts. None until that has been considered."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FromFile(FromRecording):
     path: Path
-    default: Config | None = None
+    has_odd_sizes: bool = False
 
     def make(self, device: "torch.device", method: str) -> "Case":
         from tiletune.tuner.launches import files
         from tiletune.tuner.launches.case import RecordedCase
 
-        return RecordedCase(files.load(self.path, device), self.default, method)
+        recording = files.load(self.path, device)
+        if self.sees_uses:
+            recording = dataclasses.replace(recording, reductions=files.load_uses(self.path))
+        return RecordedCase(recording.with_odd_sizes() if self.has_odd_sizes else recording, self.witness, method)
 
 
-@dataclass(frozen=True)
-class FromWorkload(Recipe):
+@dataclass(frozen=True, kw_only=True)
+class FromWorkload(FromRecording):
     code: tuple[Build, str]
     seed: int
-    default: Config | None = None
 
     def make(self, device: "torch.device", method: str) -> "Case":
         from tiletune.tuner.inputs import input_bytes
@@ -49,20 +61,16 @@ class FromWorkload(Recipe):
         recording = record(self.launch(device))
         if method == "interpreter" and input_bytes(list(recording.arguments.values())) > INTERPRETER_BYTES:
             raise BadInput(f"{self} is too big for Triton's interpreter; tune it on a GPU, or tune a smaller shape")
-        return RecordedCase(recording, self.default, method)
+        if self.sees_uses:
+            self._run(follower := _Follower(self.kernel, self.shape), device)
+            recording = dataclasses.replace(recording, reductions=follower.uses)
+        return RecordedCase(recording, self.witness, method)
 
     def launch(self, device: "torch.device") -> Launch:
         """The workload's first launch of the kernel that has the axes in `shape`."""
-        import torch
-
-        from tiletune.tuner.checking import poisoned_allocations
-
-        kernel, catcher = unchanged_kernel(self.kernel, self.code), _Catcher(self.kernel, self.shape)
-        assert isinstance(kernel, Decorated)
-        torch.manual_seed(self.seed)
+        catcher = _Catcher(self.kernel, self.shape)
         try:
-            with _observed_by(catcher), poisoned_allocations():
-                run_workload(kernel, self.shape, device)
+            self._run(catcher, device)
         except Exception:
             if catcher.caught is None:
                 raise
@@ -74,6 +82,18 @@ class FromWorkload(Recipe):
                 "ask for a shape that it can launch, or correct the workload"
             )
         return catcher.caught
+
+    def _run(self, observer: watching.Observer, device: "torch.device") -> None:
+        import torch
+
+        from tiletune.tuner.checking import poisoned_allocations
+
+        kernel = unchanged_kernel(self.kernel, self.code)
+        assert isinstance(kernel, Decorated)
+        torch.manual_seed(self.seed)
+        kernel.autotuner.cache.clear()
+        with _observed_by(observer), poisoned_allocations():
+            run_workload(kernel, self.shape, device)
 
 
 class _Caught(Exception):
@@ -94,6 +114,33 @@ class _Catcher(watching.Observer):
                 self.others.append(describe(launch.shape))
         if self.caught is not None:
             raise _Caught
+
+
+class _Follower(watching.Observer):
+    """Lets the workload run to its end, and notes what it does with the tensors of the launch that `_Catcher` takes."""
+
+    def __init__(self, kernel: str, axes: Shape) -> None:
+        self._kernel, self._axes = kernel, axes
+        self._watcher: UseWatcher | None = None
+        self._is_last = False
+        self.uses: Uses = {}
+
+    def launching(self, launch: Launch) -> None:
+        from tiletune.tuner.launches.uses import UseWatcher
+
+        if launch.kernel.name == self._kernel:
+            self._is_last = self._watcher is None and self._axes.items() <= launch.shape.items()
+            if self._is_last:
+                self._watcher = UseWatcher(launch, lambda uses: setattr(self, "uses", dict(uses)))
+
+    def launched(self, launch: Launch, survivor: Survivor, is_winner: bool) -> None:
+        if self._watcher is not None:
+            self._watcher.start()
+
+    def config_read(self, kernel: Decorated, config: Any) -> Any:
+        if self._watcher is None or not self._is_last or kernel.name != self._kernel:
+            return config
+        return self._watcher.config_for_program(config)
 
 
 @contextlib.contextmanager

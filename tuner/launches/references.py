@@ -1,10 +1,12 @@
 """Reads what a decorated kernel's `reference` and its functions in `compare` return."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from tiletune.client.decorated.space import config_of
 from tiletune.core.errors import BadInput
 from tiletune.tuner.inputs import address
 from tiletune.tuner.nests import tensors
@@ -30,13 +32,24 @@ def deliver(result: Any, arguments: Mapping[str, Any], outputs: Sequence[str], h
     return list(values)
 
 
-def apply_compare(name: str, function: Callable[[torch.Tensor], Any], output: torch.Tensor) -> torch.Tensor:
+def apply_compare(
+    name: str, function: Callable[..., Any], output: torch.Tensor, parameters: Mapping[str, Any]
+) -> torch.Tensor:
+    """`parameters` are those of the config that wrote the output."""
+    given = {"config": config_of(parameters)} if _asks_for_config(function) else {}
     try:
-        return torch.as_tensor(function(output.clone()))
+        return torch.as_tensor(function(output.clone(), **given))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         raise ValueError(f"`compare` must make one tensor of {name}, but: {error}") from error
+
+
+def _asks_for_config(function: Callable[..., Any]) -> bool:
+    try:
+        return "config" in inspect.signature(function).parameters
+    except ValueError:  # torch's own functions have no signature.
+        return False
 
 
 def _shaped_like(name: str, value: Any, targets: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -1,0 +1,97 @@
+"""What a launch takes when no winner may be served: its default, unless tuning has found that one faulty."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from tiletune.client.notices import warn
+from tiletune.client.registry import Declared
+from tiletune.client.shelf import Shelf
+from tiletune.core.device import Device
+from tiletune.core.errors import NoRightConfig
+from tiletune.core.records import Fault, Status
+from tiletune.core.spec import KernelSpec
+from tiletune.core.values import Config, Shape, canonical, describe, tile_sizes
+
+
+def failures_of(kernel: Declared, config: Config, device: Device, shelf: Shelf) -> list[Fault]:
+    """Where it was wrong or crashed. A dispute says nothing against a config that an untuned program would launch."""
+    faults = shelf.faults.of(kernel.name, config, device, [kernel.build.code])
+    return [fault for fault in faults if fault.status is not Status.DISPUTED]
+
+
+def fallbacks(kernel: Declared, shape: Shape, device: Device, configs: Sequence[Config], shelf: Shelf) -> list[Config]:
+    """`configs` come in the order of an untuned launch. Those that are known to be wrong here are left out."""
+    if kernel.name not in shelf.faults:
+        return list(configs)
+    untouched = list(itertools.takewhile(lambda each: not failures_of(kernel, each, device, shelf), configs))
+    if len(untouched) == len(configs):
+        return untouched
+    distances = _distances_of_winners(kernel, shape, device, shelf)
+    ranked: list[tuple[tuple[int, float], Config]] = []
+    proofs: list[Fault] = []
+    for config in configs[len(untouched) :]:
+        faults = shelf.faults.of(kernel.name, config, device, [kernel.build.code])
+        if proof := next((fault for fault in faults if _proves_wrong(kernel, fault, shape)), None):
+            proofs.append(proof)
+        elif faults:
+            ranked.append(((2 if any(fault.problem.shape == shape for fault in faults) else 1, 0), config))
+        else:
+            ranked.append(((0, distances.get(canonical(config), math.inf)), config))
+    if not untouched and not ranked:
+        raise NoRightConfig(
+            f"every config that {kernel.name} may launch for {describe(kernel.spec.brief(shape))} is known to be "
+            f"wrong: {describe(proofs[0].config)}, for one, failed its check on "
+            f"{describe(kernel.spec.brief(proofs[0].problem.shape))}. Correct the kernel, its reference or its "
+            "tolerance, or add a right config. If the verdict is mistaken, tune this shape with `tiletune tune --fresh`"
+        )
+    ranked.sort(key=lambda each: each[0])
+    if not untouched and ranked[0][0][0]:
+        warn(
+            f"tiletune has no config of {kernel.name} that never failed a check, so its result for "
+            f"{describe(kernel.spec.brief(shape))} may be wrong; tune this shape to find out"
+        )
+    return [*untouched, *(config for _, config in ranked)]
+
+
+def _distances_of_winners(kernel: Declared, shape: Shape, device: Device, shelf: Shelf) -> dict[str, float]:
+    """A config that has won anywhere has passed a check, which the others may not have."""
+    distances: dict[str, float] = {}
+    for winner in shelf.winners(kernel.spec):
+        tuned = winner.problem
+        if tuned.build.source == kernel.build.source and (
+            device.is_same_model(tuned.device) or device.is_similar(tuned.device)
+        ):
+            gap = sum(_gap(value, tuned.shape.get(name)) for name, value in shape.items())
+            text = canonical(winner.config)
+            distances[text] = min(gap, distances.get(text, math.inf))
+    return distances
+
+
+def _gap(one: object, other: object) -> float:
+    if type(one) is int and type(other) is int and one > 0 < other:
+        return abs(math.log2(one / other))
+    return float(one != other)
+
+
+def _proves_wrong(kernel: Declared, fault: Fault, shape: Shape) -> bool:
+    """A program that is right untuned must not be stopped, so the fault has to carry over to this shape."""
+    if fault.status is not Status.WRONG or fault.problem.build.source != kernel.build.source:
+        return False
+    tiles = tile_sizes(fault.config)
+    return kernel.stands_by(fault) and not _may_be_spared(kernel.spec, fault.problem.shape, shape, tiles)
+
+
+def _may_be_spared(spec: KernelSpec, failed: Shape, asked: Shape, tiles: Sequence[int]) -> bool:
+    """Whether the asked shape differs in more than sizes, or fits a tile that the failed shape does not."""
+    for axis in spec.axes:
+        if (bad := failed.get(axis.name, axis.default)) == (size := asked[axis.name]):
+            continue
+        if type(bad) is not int or type(size) is not int:
+            return True
+        # A shape is checked on its odd neighbour too, which may fail where the shape itself has passed.
+        if axis.bucketed and size - bad == axis.multiple_of and size % (2 * axis.multiple_of) == 0:
+            return True
+        if any(size % tile == 0 != bad % tile or size <= tile < bad for tile in tiles):
+            return True
+    return False

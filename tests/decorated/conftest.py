@@ -1,0 +1,85 @@
+"""One tuner for all these tests, and the recorder in the tests' own process."""
+
+import contextlib
+import tempfile
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.decorated import toys
+from tiletune.cli.machine import share_winners
+from tiletune.client import refresh, runtime, watching
+from tiletune.core.errors import TiletuneError
+from tiletune.tuner.compile_pool import CompilePool
+from tiletune.tuner.launches import allocations, program, recorder
+from tiletune.tuner.processes import start_fork_server
+from tiletune.tuner.sweep import Options
+from tiletune.tuner.tuner import Tuner
+
+MODULES = [toys.__name__, "tests.decorated.partial_sums", "tests.counted_clock"]
+
+
+@pytest.fixture(scope="package")
+def lasting_tuner():
+    start_fork_server()
+    with (
+        contextlib.closing(CompilePool(MODULES, 120, size=4)) as pool,
+        contextlib.closing(Tuner(None, pool, MODULES, 0, seconds=120)) as tuner,
+    ):
+        yield tuner
+
+
+@pytest.fixture
+def tuner(lasting_tuner, store):
+    lasting_tuner.results = store
+    return lasting_tuner
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """Gives what a program that calls `action` leaves for the tuner."""
+
+    def run(action):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        runtime.settled.forget()
+        with monkeypatch.context() as patch:
+            patch.setattr(watching, "observer", recorder.Recorder(folder))
+            for name in ("empty", "empty_like"):
+                patch.setattr(torch, name, allocations.marking(getattr(torch, name)))
+            action()
+        return program.gather(folder)
+
+    return run
+
+
+@pytest.fixture
+def tune_recorded(record, tuner):
+    def run(action, **options):
+        (recorded,) = record(action).recorded
+        return tuner.tune(recorded, recorded.launches[0][0], Options(**options))
+
+    return run
+
+
+@pytest.fixture
+def tune_program(record, tuner):
+    """As `tune --run`: gives each bucket's outcome or error, and this process then launches with the results."""
+
+    def run(action, **options):
+        def program():
+            with contextlib.suppress(TiletuneError), warnings.catch_warnings(action="ignore"):
+                action()
+
+        outcomes = []
+        for recorded in record(program).recorded:
+            try:
+                outcomes.append(tuner.tune(recorded, recorded.launches[0][0], Options(**options)))
+            except TiletuneError as error:
+                outcomes.append(error)
+        share_winners(tuner.results, tuner.machine.device)
+        refresh()
+        return outcomes
+
+    return run
