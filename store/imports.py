@@ -166,7 +166,7 @@ class _Merger:
 
 
 def _uid(winner: Winner) -> str:
-    """Without the fields that schema 0002 lacked, so that a file that was withdrawn then is still recognised."""
+    """Leaves out `checked_against`, as the digests in released databases do."""
     fields = wire.fields_of(winner)
     del fields["checked_against"]
     return rows.digest(wire.dumps(fields).decode())

@@ -36,12 +36,9 @@ def submit(session: Session, request: JobRequest, from_miss: bool = False) -> Jo
     request = dataclasses.replace(request, kernel=full_name(request.kernel, known))
     shapes = {canonical(shape): shape for shape in map(known[request.kernel].shape, request.shapes)}
     build = (request.build.triton, request.build.source) if request.build else ()
-    # Schema 0001 hashed the shapes in the order given.
-    identities = [
-        digest(request.kernel, device_key(request.device), [shapes[key] for key in order], request.budget, *build)
-        for order in (sorted(shapes), shapes)
-    ]
-    row = session.scalar(select(JobRow).where(JobRow.request.in_(identities), JobRow.state.in_(OPEN)))
+    in_order = [shapes[key] for key in sorted(shapes)]
+    identity = digest(request.kernel, device_key(request.device), in_order, request.budget, *build)
+    row = session.scalar(select(JobRow).where(JobRow.request == identity, JobRow.state.in_(OPEN)))
     if row is not None:
         if not from_miss:
             row.priority, row.from_miss = max(row.priority, request.priority), False
@@ -49,7 +46,7 @@ def submit(session: Session, request: JobRequest, from_miss: bool = False) -> Jo
     if not from_miss:
         _check_room(session, len(shapes))
     row = JobRow(
-        request=identities[0],
+        request=identity,
         kernel=request.kernel,
         device=request.device.strip(),
         device_key=device_key(request.device),

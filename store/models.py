@@ -140,7 +140,7 @@ class TrialRow(Base):
     late: Mapped[bool] = mapped_column(server_default=false())
     """It came from a worker that had lost its lease."""
     overrules: Mapped[bool] = mapped_column(server_default=true())
-    """True for the trials of schema 0001, under which every pass lifted a fault."""
+    """Whether its pass may lift a fault that the same check found."""
 
     problem: Mapped[ProblemRow] = relationship()
     run: Mapped[RunRow] = relationship()

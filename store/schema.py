@@ -49,6 +49,11 @@ def _revision(connection: Connection, name: str) -> str | None:
     if "alembic_version" not in tables or "trials" not in tables:
         raise BadInput(f"the database {name} belongs to another program; name a new one with --db")
     revision: str = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar_one()
+    if revision < known_revisions()[0]:
+        raise BadInput(
+            f"the database {name} is from before the first release (schema {revision}) and cannot be upgraded; "
+            "name a new one with --db"
+        )
     if revision not in known_revisions():
         raise BadInput(f"the database {name} is from a newer release (schema {revision}); upgrade tiletune to open it")
     return revision

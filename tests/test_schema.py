@@ -1,7 +1,6 @@
 """Opening, creating and upgrading both databases."""
 
 import gzip
-import sqlite3
 import subprocess
 import sys
 from contextlib import closing
@@ -84,14 +83,6 @@ def test_a_database_of_each_revision_opens_whole(either_database, revision, tmp_
         assert store.view().best("swiglu", shape(), H200).match == "default"
 
 
-def test_a_job_that_ran_during_the_upgrade_is_queued_again(tmp_path):
-    restore("0001", url := f"sqlite:///{tmp_path}/old.db", tmp_path)
-    with closing(sqlite3.connect(tmp_path / "old.db")) as connection, connection:
-        connection.execute("UPDATE jobs SET state = 'running', attempts = 1, lease_token = 'x', trials = 7")
-    (job,) = Store(url).queue.jobs(None, 10)
-    assert (job.state, job.progress.trials, Store(url).queue.depth().queued_shapes) == ("queued", 7, 1)
-
-
 def test_a_file_name_may_hold_a_percent_sign(tmp_path):
     crown(Store(str(tmp_path / "100% new.db")), {"BLOCK": 2})
     assert served(Store(str(tmp_path / "100% new.db"))) == [{"BLOCK": 2}]
@@ -111,7 +102,11 @@ def test_processes_that_open_a_new_database_together_all_succeed(either_database
 
 @pytest.mark.parametrize(
     ("statement", "message"),
-    [("UPDATE alembic_version SET version_num = '9999'", "newer release"), ("DROP TABLE alembic_version", "another")],
+    [
+        ("UPDATE alembic_version SET version_num = '9999'", "newer release"),
+        ("UPDATE alembic_version SET version_num = '0002'", "before the first release"),
+        ("DROP TABLE alembic_version", "another"),
+    ],
 )
 def test_a_database_that_is_not_ours_to_change_is_refused_untouched(either_database, store, statement, message):
     def state():
