@@ -63,6 +63,8 @@ def copied(value):
         "library.sizes['a'] = 5\nroot = lambda: sum(library.sizes.values())",
         "library.helper = lambda: 5\nroot = lambda: library.helper()",
         "library.Settings.go = property(lambda self: 5)\nroot = lambda: library.settings.go",
+        "class Mine:\n    @functools.cached_property\n    def x(self): return library.SCALE\n"
+        "library.SCALE = 5\nroot = lambda: Mine().x",
         "mine = library.UNSET\nroot = lambda: 5 * (library.is_unset(mine) and library.is_unset())",
         "mine = library.relu\nroot = lambda: 5 * (mine is library.relu)",
     ],

@@ -38,6 +38,8 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (tl, name)
         if values.is_jit(value):
             return _reduce_jit(value)
+        if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if _is_sentinel(value) and (place := surroundings.place_of(value)):
             return surroundings.sentinel_at, (*place, type(value))
         return super().reducer_override(value)
