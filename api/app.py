@@ -11,9 +11,10 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.types import ASGIApp
 
-from tiletune.api import dashboard, exports, jobs, listings, lookups, monitoring, overrides, work
+from tiletune.api import dashboard
 from tiletune.api.access import Access, Role
 from tiletune.api.dashboard.rendering import page
+from tiletune.api.routes import exports, jobs, listings, lookups, monitoring, overrides, work
 from tiletune.api.state import State
 from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError
 from tiletune.store import Store

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from tiletune.core import snapshot
-from tiletune.core.device import Device
-from tiletune.core.view import View
+from tiletune.core.devices import Device
+from tiletune.core.lookup.view import View
 
 MOST_KEPT = 32
 _CHUNK_BYTES = 2**16

@@ -9,10 +9,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from tiletune.api.queue_maintenance import Upkeep
 from tiletune.api.snapshots import Snapshots
-from tiletune.api.upkeep import Upkeep
-from tiletune.core.lookup import Match
-from tiletune.core.view import Changes, View
+from tiletune.core.lookup.index import Match
+from tiletune.core.lookup.view import Changes, View
 from tiletune.store import Store
 
 POLL_SECONDS = 0.2

@@ -21,7 +21,7 @@ from tiletune.kernels.attention import attention
 from tiletune.kernels.attention.request import Request
 from tiletune.kernels.attention.tuning import ATTENTION
 from tiletune.kernels.schedulers import KINDS
-from tiletune.tuner.checking import find_difference
+from tiletune.tuner.checking.outputs import find_difference
 from tiletune.tuner.shapes import suite_shapes
 
 FLEX_BLOCK = 128

@@ -21,7 +21,7 @@ from tiletune.core.values import Shape, describe
 from tiletune.kernels.blocksparse import to_bsr, to_dense
 from tiletune.kernels.blocksparse.plan import Plan
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
-from tiletune.tuner.checking import find_difference
+from tiletune.tuner.checking.outputs import find_difference
 from tiletune.tuner.shapes import suite_shapes
 
 SUITES = ("pruned", "patterns", "attention")

@@ -15,7 +15,7 @@ from tiletune.kernels.routing import routing
 from tiletune.kernels.routing.outputs import assemble
 from tiletune.kernels.routing.request import Request as RoutingRequest
 from tiletune.kernels.swiglu.request import Request as SwigluRequest
-from tiletune.tuner.nests import tensors
+from tiletune.tuner.checking.tensors import tensors
 
 Call = Callable[..., Any]
 

@@ -80,9 +80,10 @@ def added_microseconds() -> dict[str, float]:
     import triton
 
     from benchmarks.own_kernels.hits import launch_timers
-    from tiletune.client import disk_cache, register, resolve, runtime
-    from tiletune.client.probe import gpu_count, probe
-    from tiletune.kernels.common import DTYPE_NAMES
+    from tiletune.client import register, resolve, runtime
+    from tiletune.client.device import gpu_count, probe
+    from tiletune.client.winners import disk_cache
+    from tiletune.kernels.shared.arguments import DTYPE_NAMES
     from tiletune.kernels.swiglu.kernel import swiglu_forward
     from tiletune.kernels.swiglu.tuning import SWIGLU
 
@@ -125,7 +126,7 @@ def added_microseconds() -> dict[str, float]:
 
 def cache_winners(kernels: list[str]) -> Shape:
     """Puts made-up winners into the disk cache, and returns the shape of one of SwiGLU's."""
-    from tiletune.client import disk_cache
+    from tiletune.client.winners import disk_cache
 
     chance, winners = random.Random(0), {}
     for kernel in itertools.takewhile(lambda _: len(winners) < WINNERS, itertools.cycle(kernels)):

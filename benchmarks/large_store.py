@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from sqlalchemy import func, insert, select
 
 from tiletune.core import grids, snapshot, spaces
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.records import Build, Problem, Run, Status, Trial, now
 from tiletune.core.values import Config, Shape, canonical
-from tiletune.store import Store, rows
-from tiletune.store.models import FinalsRow, ProblemRow, TrialRow, WinnerRow
+from tiletune.store import Store
+from tiletune.store.db import rows
+from tiletune.store.db.models import FinalsRow, ProblemRow, TrialRow, WinnerRow
 
 TRIALS_PER_WINNER = 20
 DEVICES = [

@@ -14,7 +14,7 @@ from tiletune.kernels.blocksparse.plan import output_shape
 from tiletune.kernels.blocksparse.sparse_result import sampled_product
 from tiletune.kernels.blocksparse.tables import Walk
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
-from tiletune.kernels.descriptors import source_of
+from tiletune.kernels.shared.descriptors import source_of
 
 
 def with_triton(configs: list[Config], inputs: Any) -> tuple[Config, int]:

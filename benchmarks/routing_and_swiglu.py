@@ -21,8 +21,8 @@ from tiletune.core import grids
 from tiletune.core.values import Config, Shape, describe
 from tiletune.kernels.ceilings.kernel import launch_copy
 from tiletune.kernels.ceilings.tuning import COPY
-from tiletune.tuner.checking import find_difference
-from tiletune.tuner.nests import map_tensors
+from tiletune.tuner.checking.outputs import find_difference
+from tiletune.tuner.checking.tensors import map_tensors
 
 ROUTED = [
     {"experts": experts, "topk": k, "tokens": tokens, "dtype": "bfloat16"}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tiletune.core.errors import BadInput
-from tiletune.tuner.landscape import Landscape, read_landscape
+from tiletune.tuner.cache_file import Landscape, read_landscape
 from tiletune.tuner.replay import replay_landscape
 from tiletune.tuner.search import STRATEGIES
 

@@ -13,9 +13,9 @@ from benchmarks import peers
 from benchmarks.calls import calls_for, recorded_launches
 from benchmarks.harness import side_by_side
 from tiletune.client import Client, Tolerance
-from tiletune.client.probe import gpu_count
+from tiletune.client.device import gpu_count
 from tiletune.client.registry import find_kernel
-from tiletune.tuner.checking import find_difference, poisoned_allocations
+from tiletune.tuner.checking.outputs import find_difference, poisoned_allocations
 
 
 def require(condition: object, problem: str) -> None:

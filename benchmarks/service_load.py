@@ -25,12 +25,12 @@ from benchmarks import large_store
 from benchmarks.harness import TILETUNE, run_json, table, write_report
 from benchmarks.large_store import BUILDS, DEVICES, RUN, SPECS, made_up_finalist, made_up_trial, random_problems
 from tests.postgres import Postgres
+from tiletune.backends.http import Remote
 from tiletune.core.jobs import JobRequest, Offer
-from tiletune.core.lookup import Match
+from tiletune.core.lookup.index import Match
+from tiletune.core.lookup.view import View
 from tiletune.core.records import Finals, Problem
-from tiletune.core.view import View
 from tiletune.store import Store
-from tiletune.tuner.remote import Remote
 
 TOKEN = "load-test"
 SHAPES = 10_000

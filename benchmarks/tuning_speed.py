@@ -17,9 +17,9 @@ from tiletune.client.registry import find_kernel
 from tiletune.core.jobs import JobRequest, JobState
 from tiletune.core.values import Config, Shape, describe
 from tiletune.store import Store
-from tiletune.tuner.compile_pool import CompilePool
-from tiletune.tuner.processes import start_fork_server
-from tiletune.tuner.sweep import Options
+from tiletune.tuner.compile.pool import CompilePool
+from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.sweep.sweep import Options
 from tiletune.tuner.tuner import Tuner
 
 SDD = {"mode": "sdd", "block": 64, "m": 4096, "n": 4096, "k": 4096, "density": 0.25, "dtype": "bfloat16"}

@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from tiletune.cli import best, doctor, explain, fleet, jobs, kernels, replay, serve, transfer, tune, worker
+from tiletune.cli.commands import best, doctor, explain, fleet, jobs, kernels, replay, serve, transfer, tune, worker
 from tiletune.cli.output import say
 from tiletune.core import passwords
 from tiletune.core.errors import BadInput, TiletuneError

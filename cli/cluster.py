@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from tiletune.cli.output import print_json
-from tiletune.client import service
+from tiletune.client.winners import http
 from tiletune.core import passwords
 from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.lifetime import end_with_parent
@@ -94,7 +94,7 @@ def keep_workers(
 def _check_token(url: str) -> None:
     """Else every actor would fail on it, again and again. A service that is down is waited for by the workers."""
     with contextlib.suppress(Unavailable):
-        service.call(url, "POST", "/v1/work/renew", {"token": ""}, 10)
+        http.call(url, "POST", "/v1/work/renew", {"token": ""}, 10)
 
 
 def _join(ray: Any, address: str) -> None:
@@ -125,7 +125,7 @@ def _share_of_compilers() -> int:
     """The workers of one node share its cores and memory."""
     import ray
 
-    from tiletune.tuner.compile_pool import usable_compilers
+    from tiletune.tuner.compile.pool import usable_compilers
 
     here = ray.get_runtime_context().get_node_id()
     gpus = next(node["Resources"].get("GPU", 1) for node in ray.nodes() if node["NodeID"] == here)

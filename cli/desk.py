@@ -5,12 +5,12 @@ import json
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tiletune.cli import machine, options
-from tiletune.client import service
-from tiletune.core import snapshot, wire
+from tiletune.client.winners import http
+from tiletune.core import codec, snapshot
 from tiletune.core.jobs import JobRequest, JobState
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.names import full_name
 from tiletune.core.overrides import Pin
-from tiletune.core.spec import KernelSpec
 
 if TYPE_CHECKING:
     from tiletune.store import Store
@@ -94,9 +94,9 @@ class ServiceDesk:
         return self._call("PUT", "/v1/withdrawals", {"worker": worker, "withdrawn": withdrawn})
 
     def _call(self, method: str, route: str, body: object = None, **parameters: object) -> Document:
-        answer = service.call(self._url, method, route, body, REQUEST_SECONDS, **parameters)
+        answer = http.call(self._url, method, route, body, REQUEST_SECONDS, **parameters)
         if not (isinstance(answer, dict) and any(keys <= answer.keys() for keys in _KNOWN_ANSWERS)):
-            raise service.not_our_service(self._url)
+            raise http.not_our_service(self._url)
         return answer
 
     def _all(self, route: str) -> list[Document]:
@@ -154,7 +154,7 @@ class DatabaseDesk:
 
 def _document(record: object) -> Document:
     # Times in UTC end in Z, as the service writes them.
-    return dict(json.loads(wire.dumps(record), object_hook=_with_zulu_times))
+    return dict(json.loads(codec.dumps(record), object_hook=_with_zulu_times))
 
 
 def _with_zulu_times(fields: Document) -> Document:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from tiletune.cli.output import say
-from tiletune.client import disk_cache
-from tiletune.client.probe import interpreter_fault, interpreting, missing_library
+from tiletune.client.device import interpreter_fault, interpreting, missing_library
 from tiletune.client.registry import Declared, load_and_hash_kernels
+from tiletune.client.winners import disk_cache
 from tiletune.core import snapshot
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.jobs import LEASE_SECONDS
 

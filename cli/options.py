@@ -8,7 +8,7 @@ import typer
 
 from tiletune.core import typed_numbers
 from tiletune.core.errors import BadInput
-from tiletune.core.spec import LOOKUP_PARAMETERS, KernelSpec
+from tiletune.core.kernel_spec import LOOKUP_PARAMETERS, KernelSpec
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Database = Annotated[

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from tiletune.cli.output import say
 from tiletune.cli.tune_report import Failure, Report, Work
-from tiletune.client.declaration import Tunable
 from tiletune.client.registry import Declared
+from tiletune.client.tunable import Tunable
 from tiletune.core.errors import BadInput, TiletuneError, some_of
 from tiletune.core.values import Config, canonical, describe
-from tiletune.tuner.launches import program
-from tiletune.tuner.launches.entries import MOST_LAUNCHES_PER_BUCKET, Recorded
-from tiletune.tuner.launches.samples import MOST_ALIKE_LAUNCHES
+from tiletune.tuner.recording import program
+from tiletune.tuner.recording.entries import MOST_LAUNCHES_PER_BUCKET, Recorded
+from tiletune.tuner.recording.selection import MOST_ALIKE_LAUNCHES
 from tiletune.tuner.shapes import valid_shape
 
 

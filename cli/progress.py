@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tiletune.cli.output import say
-from tiletune.tuner.sweep import Observer
+from tiletune.tuner.sweep.sweep import Observer
 
 
 class ProgressBar(Observer):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tiletune.core import typed_numbers
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
-from tiletune.core.spec import KernelSpec
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.values import Shape
 
 _DELIMITERS = ",;\t| "

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tiletune.client import disk_cache
+from tiletune.client.winners import disk_cache
 from tiletune.core import snapshot
 from tiletune.core.records import Fault, Problem, Run, Status, Trial
 from tiletune.store import Store

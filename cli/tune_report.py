@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tiletune.cli.output import microseconds, print_json, print_table, say
 from tiletune.client.registry import Declared
 from tiletune.core.errors import BadInput, TiletuneError, some_of
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.names import short_name
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape, describe
-from tiletune.tuner.launches.entries import Recorded
+from tiletune.tuner.recording.entries import Recorded
 
 if TYPE_CHECKING:
-    from tiletune.tuner.sweep import Outcome
+    from tiletune.tuner.sweep.sweep import Outcome
 
 Work = tuple[Declared | Recorded, Shape]
 

@@ -6,18 +6,18 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from tiletune.client import misses
+from tiletune.client.device import is_capturing
 from tiletune.client.fallbacks import failures_of, fallbacks
-from tiletune.client.library import Library
 from tiletune.client.notices import warn
-from tiletune.client.probe import is_capturing
 from tiletune.client.registry import Declared, is_for_workers
-from tiletune.client.shelf import Shelf
-from tiletune.client.sources import SERVICE, UnreadablePin
+from tiletune.client.winners import miss_reporter
+from tiletune.client.winners.device_winners import Shelf
+from tiletune.client.winners.loader import Library
+from tiletune.client.winners.sources import SERVICE, UnreadablePin
 from tiletune.core import grids
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.errors import NoRightConfig
-from tiletune.core.lookup import Answer, Match, answer_of
+from tiletune.core.lookup.index import Answer, Match, answer_of
 from tiletune.core.misses import Miss
 from tiletune.core.records import Winner
 from tiletune.core.values import Config, Shape, canonical
@@ -78,7 +78,7 @@ class Choices:
             if reports and choice.answer.match is not Match.EXACT:
                 unusable = any(each.match is Match.EXACT for each in choice.rejected)
                 miss = Miss(tunable.name, device.name, dict(shape), tunable.build, unusable)
-                misses.report(self.library.url, _bucket(tunable, shape, device)[2], miss)
+                miss_reporter.report(self.library.url, _bucket(tunable, shape, device)[2], miss)
         except UnreadablePin:
             raise
         except Exception as error:
@@ -145,7 +145,7 @@ class Choices:
 
     def can_be_tuned(self, tunable: Declared, device: Device) -> bool:
         """Whether a miss may reach a worker that has the kernel."""
-        if not (self.library.url and misses.are_reported() and is_for_workers(tunable)):
+        if not (self.library.url and miss_reporter.are_reported() and is_for_workers(tunable)):
             return False
         try:
             first = self.library.shelf(device, may_wait=not is_capturing()).sources[0]

@@ -2,11 +2,11 @@
 
 import os
 
-from tiletune.client import misses
-from tiletune.client.library import Library
-from tiletune.client.probe import is_capturing, probe
-from tiletune.core.device import Device
-from tiletune.core.lookup import Answer, Match, answer_of
+from tiletune.client.device import is_capturing, probe
+from tiletune.client.winners import miss_reporter
+from tiletune.client.winners.loader import Library
+from tiletune.core.devices import Device
+from tiletune.core.lookup.index import Answer, Match, answer_of
 from tiletune.core.misses import Miss
 from tiletune.core.records import Build
 from tiletune.core.values import canonical
@@ -44,10 +44,10 @@ class Client:
         # Half a build names no worker.
         if answer.match is not Match.EXACT and (triton is None) == (source is None):
             build = None if triton is None or source is None else Build(triton, source)
-            misses.report(self.url, canonical(spec.bucket(shape)), Miss(kernel, described.name, shape, build))
+            miss_reporter.report(self.url, canonical(spec.bucket(shape)), Miss(kernel, described.name, shape, build))
         return answer
 
     def refresh(self) -> None:
         """Makes the next call load the winners again."""
         self._library = Library(self.url)
-        misses.forget()
+        miss_reporter.forget()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from tiletune.client.choices import Choice
-from tiletune.client.sources import Source
-from tiletune.core.lookup import Answer, answer_of
-from tiletune.core.spec import KernelSpec
+from tiletune.client.winners.sources import Source
+from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.lookup.index import Answer, answer_of
 from tiletune.core.values import Shape, describe
 
 

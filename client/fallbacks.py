@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from tiletune.client.notices import warn
 from tiletune.client.registry import Declared
-from tiletune.client.shelf import Shelf
-from tiletune.core.device import Device
+from tiletune.client.winners.device_winners import Shelf
+from tiletune.core.devices import Device
 from tiletune.core.errors import NoRightConfig
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Fault, Status
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config, Shape, canonical, describe, tile_sizes
 
 

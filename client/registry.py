@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tiletune.client.declaration import Tunable
-from tiletune.client.decorated.declaration import Decorated
+from tiletune.client.autotuning.kernel import Decorated
 from tiletune.client.notices import warn
+from tiletune.client.tunable import Tunable
 from tiletune.core.errors import BadInput
 from tiletune.core.names import full_name
 

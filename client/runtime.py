@@ -5,18 +5,19 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tiletune.client import misses, watching
+from tiletune.client import hooks
 from tiletune.client.choices import Choice, Choices
-from tiletune.client.declaration import Tunable
+from tiletune.client.device import index_reader, probe
 from tiletune.client.explanation import Explanation, explanation_of
 from tiletune.client.notices import log, warn
-from tiletune.client.probe import index_reader, probe
-from tiletune.client.refusals import is_refusal
 from tiletune.client.registry import Declared, find_kernel, tunables
-from tiletune.client.ticker import Ticker
-from tiletune.core.device import Device
+from tiletune.client.tunable import Tunable
+from tiletune.client.winners import miss_reporter
+from tiletune.client.winners.refresh import Ticker
+from tiletune.compat.errors import is_refusal
+from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
-from tiletune.core.lookup import Answer, Match
+from tiletune.core.lookup.index import Answer, Match
 from tiletune.core.values import Config, Shape, describe
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def refresh(every: float | None = None) -> None:
             _ticker.stop()
         _ticker = Ticker(every, _reload) if every else None
     settled = Choices()
-    misses.forget()
+    miss_reporter.forget()
 
 
 def resolve(kernel: str, **axes: object) -> Answer:
@@ -113,8 +114,8 @@ def choose(
 
 
 def _settle(choices: Choices, key: tuple[Any, ...], tunable: Declared, shape: Shape, device: Device) -> Answer:
-    if watching.observer is not None and isinstance(tunable, Tunable):
-        watching.observer.settled(tunable, shape)
+    if hooks.observer is not None and isinstance(tunable, Tunable):
+        hooks.observer.settled(tunable, shape)
     answer = choose(choices, tunable, shape, device).answer
     choices.remember(key, answer)
     return answer

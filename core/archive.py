@@ -7,7 +7,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from tiletune.core import limits, snapshot, wire
+from tiletune.core import codec, limits, snapshot
 from tiletune.core.errors import BadInput
 from tiletune.core.files import read_content
 from tiletune.core.records import Finals, Problem, Run, Status, Trial
@@ -89,7 +89,7 @@ def decode(content: bytes) -> Archive:
     # Written out again, a file that an editor or git has only reformatted gives its first bytes.
     if (stated := document.get("checksum")) is not None and not is_intact:
         *_, ending = pieces(archive)
-        if wire.dumps(stated) not in ending:
+        if codec.dumps(stated) not in ending:
             raise BadInput('its checksum does not match; if it was edited on purpose, set "checksum" to null')
     return archive
 
@@ -100,22 +100,22 @@ def shipped() -> Archive:
 
 def _appendix(archive: Archive) -> Iterator[bytes]:
     runs = sorted(archive.runs, key=lambda run: run.id)
-    yield b',"runs":[' + _lines(wire.fields_of(run) | {"withdrawn": run.id in archive.withdrawn} for run in runs)
+    yield b',"runs":[' + _lines(codec.fields_of(run) | {"withdrawn": run.id in archive.withdrawn} for run in runs)
     yield b'],"problems":['
     for number, dossier in enumerate(archive.dossiers):
-        head = wire.fields_of(dossier.problem) | {"crowned_by": dossier.crowned_by, "finals": list(dossier.finals)}
+        head = codec.fields_of(dossier.problem) | {"crowned_by": dossier.crowned_by, "finals": list(dossier.finals)}
         trials = _lines(map(_entry_to_json, dossier.entries))
-        yield b'%s\n%s,"trials":[%s]}' % (b"," if number else b"", wire.dumps(head).removesuffix(b"}"), trials)
+        yield b'%s\n%s,"trials":[%s]}' % (b"," if number else b"", codec.dumps(head).removesuffix(b"}"), trials)
     yield b"]"
 
 
 def _lines(records: Iterable[object]) -> bytes:
-    return b",".join(b"\n" + wire.dumps(record) for record in records)
+    return b",".join(b"\n" + codec.dumps(record) for record in records)
 
 
 def _entry_to_json(entry: Entry) -> dict[str, Any]:
     fields = entry._asdict()
-    return wire.fields_of(fields.pop("trial")) | fields
+    return codec.fields_of(fields.pop("trial")) | fields
 
 
 def _run_from_json(data: dict[str, Any]) -> Run:

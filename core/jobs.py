@@ -5,9 +5,9 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Build, Run
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape
 
 LEASE_SECONDS = 60.0

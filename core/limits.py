@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING
 
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Build, Fault, Finals, Problem, Run, Status, Trial, Winner
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import LONGEST_TEXT
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from tiletune.core import limits
 from tiletune.core.errors import BadInput, NotFound
-from tiletune.core.lookup import Match
+from tiletune.core.lookup.index import Match
+from tiletune.core.lookup.view import View
 from tiletune.core.records import Problem
 from tiletune.core.values import Config, Shape
-from tiletune.core.view import View
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal, TypeAlias
 
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.values import Config, Shape
 
 # No machine has this name, as it holds spaces.

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 
-from tiletune.core import snapshot, wire
+from tiletune.core import codec, snapshot
 from tiletune.core.records import Winner
 from tiletune.core.values import Scalar
 
@@ -30,12 +30,12 @@ class Sheet:
         """At least those whose shapes have these values, or lack the axis. `untyped` names the axes of kind `any`."""
         lines = self._lines_of(kernel)
         for name, value in values.items():
-            key = wire.dumps(name) + b":"
+            key = codec.dumps(name) + b":"
             if name in untyped and len(pairs := [key + each for each in _spellings(value)]) > 1:
                 lines = [line for line in lines if key not in line or any(map(line.__contains__, pairs))]
             # A whole number may stand in a shape as 2 or as 2.0.
             elif not isinstance(value, float):
-                pair = key + wire.dumps(value)
+                pair = key + codec.dumps(value)
                 lines = [line for line in lines if pair in line or key not in line]
         return [*(winner for winner in self.head.winners if winner.problem.kernel == kernel), *map(self._decode, lines)]
 
@@ -58,7 +58,7 @@ class Sheet:
 
     def _lines_of(self, kernel: str) -> list[bytes]:
         if kernel not in self._by_kernel:
-            start = b'{"kernel":%s,' % wire.dumps(kernel)
+            start = b'{"kernel":%s,' % codec.dumps(kernel)
             self._by_kernel[kernel] = [line for line in self._lines if line.startswith(start)]
         return self._by_kernel[kernel]
 
@@ -69,8 +69,8 @@ class Sheet:
 def _spellings(value: Scalar) -> set[bytes]:
     """Of all the values that equal this one."""
     if not isinstance(value, int | float):
-        return {wire.dumps(value)}
-    return {wire.dumps(each) for each in (int(value), float(value), bool(value), -0.0) if each == value}
+        return {codec.dumps(value)}
+    return {codec.dumps(each) for each in (int(value), float(value), bool(value), -0.0) if each == value}
 
 
 def _split(content: bytes) -> tuple[list[bytes], bytes] | None:

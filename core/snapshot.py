@@ -11,12 +11,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from tiletune.core import limits, wire
+from tiletune.core import codec, limits
 from tiletune.core.axes import Axis
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Build, CheckedAgainst, Fault, Problem, Status, Winner
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config
 
 FORMAT = 1
@@ -63,7 +63,7 @@ def _body(snapshot: Snapshot, appendix: Iterable[bytes]) -> Iterator[bytes]:
     """Encodes a record at a time: one long call to the JSON encoder would stall every other thread."""
     kernels = sorted(snapshot.kernels, key=lambda spec: spec.name)
     head = {"format": FORMAT, "store": snapshot.store, "device": snapshot.device, "kernels": kernels}
-    yield wire.dumps(head).removesuffix(b"}")
+    yield codec.dumps(head).removesuffix(b"}")
     faults = [fault for fault in snapshot.faults if fault.status is not Status.DISPUTED]
     lists: dict[bytes, Sequence[Winner | Fault]] = {b"winners": snapshot.winners, b"faults": faults}
     if disputes := [fault for fault in snapshot.faults if fault.status is Status.DISPUTED]:
@@ -164,12 +164,12 @@ def typed(value: Any, kind: Any) -> Any:
 
 
 def _line(record: Winner | Fault) -> bytes:
-    fields = wire.fields_of(record)
+    fields = codec.fields_of(record)
     if fields.get("shipped") is False:
         del fields["shipped"]
     if fields.get("checked_against") == "reference":
         del fields["checked_against"]
-    return wire.dumps(wire.fields_of(fields.pop("problem")) | fields)
+    return codec.dumps(codec.fields_of(fields.pop("problem")) | fields)
 
 
 def _fault_from_json(data: dict[str, Any]) -> Fault:

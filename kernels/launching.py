@@ -7,8 +7,8 @@ import torch
 import triton
 from triton.runtime import jit
 
-from tiletune.client.probe import interpreting
-from tiletune.kernels.hardware import HOPPER
+from tiletune.client.device import interpreting
+from tiletune.kernels.shared.hardware import HOPPER
 
 # Calling a binary is not a public interface of Triton, so later versions get the ordinary launch.
 NEWEST_KNOWN_TRITON = (3, 9)

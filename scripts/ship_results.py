@@ -14,17 +14,18 @@ import tempfile
 from pathlib import Path
 
 from tiletune.client import Tunable
-from tiletune.client.probe import gpu_count
+from tiletune.client.device import gpu_count
 from tiletune.client.registry import load_kernels
 from tiletune.core import archive, snapshot
 from tiletune.core.archive import Archive
-from tiletune.core.device import INTERPRETER
+from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import BadInput
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import SHIPPED_HOST, Problem
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import canonical
-from tiletune.store import Store, exports
-from tiletune.store.database import require_existing
+from tiletune.store import Store
+from tiletune.store.db.database import require_existing
+from tiletune.store.transfer import exports
 from tiletune.tuner.shapes import suite_shapes
 
 LARGEST_BYTES = 2_000_000

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 from sqlalchemy import ScalarSelect, func, select
 from sqlalchemy.orm import Session, joinedload
 
-from tiletune.core.device import Device, device_key
+from tiletune.core.devices import Device, device_key
 from tiletune.core.errors import NotFound
 from tiletune.core.jobs import Job
 from tiletune.core.records import SHIPPED_HOST, Build, Finals, Problem, Run, Status, Winner
 from tiletune.core.values import Config, Shape, canonical
-from tiletune.store import faults, rows
-from tiletune.store.database import Database
-from tiletune.store.models import DeviceRow, FinalsRow, ProblemRow, RunRow, TrialRow, WinnerRow
-from tiletune.store.queue_models import JobRow, MissRow, TaskRow
-from tiletune.store.trials import StoredTrial, stored_trial
+from tiletune.store.db import rows
+from tiletune.store.db.database import Database
+from tiletune.store.db.models import DeviceRow, FinalsRow, ProblemRow, RunRow, TrialRow, WinnerRow
+from tiletune.store.db.queue_models import JobRow, MissRow, TaskRow
+from tiletune.store.results import faults
+from tiletune.store.results.trials import StoredTrial, stored_trial
 
 _SHAPES_PER_STATEMENT = 500
 

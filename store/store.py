@@ -8,23 +8,26 @@ from sqlalchemy import delete, select
 
 from tiletune.core import archive, limits
 from tiletune.core.archive import Form
-from tiletune.core.device import Device
+from tiletune.core.backend import History
+from tiletune.core.devices import Device
 from tiletune.core.errors import Denied
 from tiletune.core.jobs import LEASE_SECONDS, Lease, Offer
+from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.lookup.view import Changes, View
 from tiletune.core.overrides import Withdrawal
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
-from tiletune.core.results import History
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config
-from tiletune.core.view import Changes, View
-from tiletune.store import changes, exports, imports, leases, misses, pins, rows, specs, trials, withdrawals, workers
-from tiletune.store.database import Database
-from tiletune.store.models import TallyRow
-from tiletune.store.queue import Queue
-from tiletune.store.queue_models import TaskRow, WorkerRow
+from tiletune.store.db import rows
+from tiletune.store.db.database import Database
+from tiletune.store.db.models import TallyRow
+from tiletune.store.db.queue_models import TaskRow, WorkerRow
+from tiletune.store.db.sqlite import RevisionReader
+from tiletune.store.queue import leases, misses, workers
+from tiletune.store.queue.queue import Queue
 from tiletune.store.reports import Reports
-from tiletune.store.sqlite import RevisionReader
-from tiletune.store.trials import StoredTrial
+from tiletune.store.results import changes, pins, specs, trials, withdrawals
+from tiletune.store.results.trials import StoredTrial
+from tiletune.store.transfer import exports, imports
 
 
 class Store:

@@ -13,9 +13,9 @@ import triton
 from triton.runtime.jit import JITFunction
 
 from tests.sources import HEADER
-from tiletune.client import compiler_settings
-from tiletune.tuner import compiling
-from tiletune.tuner.compiling import Compiler, Target, aim_at, watch_launches
+from tiletune.compat import compiler_settings
+from tiletune.tuner.compile import compiler
+from tiletune.tuner.compile.compiler import Compiler, Target, aim_at, watch_launches
 
 SOURCE = """
 import marks
@@ -66,7 +66,7 @@ def sides(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(os, "nice", lambda increment: 0)
-    monkeypatch.setattr(compiling, "load_kernels", lambda modules: {})
+    monkeypatch.setattr(compiler, "load_kernels", lambda modules: {})
     aim_at(Target("cuda", 90, 32))
     with compiler_settings.applied({}):
         yield Sides(tmp_path)

@@ -107,7 +107,7 @@ def private_files(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_shipped_winners(request, monkeypatch):
     """They change whenever they are regenerated, so only tests marked `shipped` see them in this process."""
-    from tiletune.client import sources
+    from tiletune.client.winners import sources
     from tiletune.core import snapshot
     from tiletune.core.sheet import Sheet
 

@@ -5,7 +5,7 @@ It starts on import. Named among the modules of kernels, it reaches the tuner's 
 
 from triton.runtime import interpreter
 
-from tiletune.tuner import timing
+from tiletune.tuner.measure import timing
 
 SECONDS_PER_PROGRAM = 1e-4
 

@@ -5,11 +5,11 @@ import dataclasses
 from tests.records import BUILD, DEFAULT, H100, H200, RUN, SPECS, problem, shape
 from tiletune.core import ceilings
 from tiletune.core.axes import Axis
-from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.jobs import JobRequest, Offer
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.misses import Miss
 from tiletune.core.records import Build, Finals, Problem, Run, Status, Trial
-from tiletune.core.spec import KernelSpec
 
 NEWER = Build("3.9.0", "aaaa")
 HOSTILE = """=<img src=x onerror="window.hacked=1"><b>{{7*7}}</b>'&amp;%{x}</script>/../?#"""

@@ -4,8 +4,8 @@ import dataclasses
 
 from tests.records import BUILD, H200, RUN, timed
 from tiletune.core.axes import Axis
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import AGAINST_DEFAULT, Finals, Problem
-from tiletune.core.spec import KernelSpec
 
 DTYPES = (Axis("dtype", "dtype"), Axis("dtypes", "text", default="same"))
 UP = KernelSpec("liger_kernel.ops.fused_moe_kernels._fused_up_proj_swiglu_kernel", (Axis("K", "any"), *DTYPES))

@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.calls import recorded_launches
 from tests.records import SPECS
-from tiletune.client import disk_cache
-from tiletune.client.probe import probe
+from tiletune.client.device import probe
+from tiletune.client.winners import disk_cache
 from tiletune.core import snapshot
 from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
 from tiletune.kernels.swiglu.tuning import SWIGLU

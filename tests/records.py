@@ -3,7 +3,7 @@
 import dataclasses
 
 from tiletune.core import ceilings, grids, snapshot
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.jobs import JobRequest, Offer
 from tiletune.core.records import Build, Finals, Problem, Run, Status, Trial, Winner, new_id, now
 from tiletune.core.spaces.swiglu import SPACE

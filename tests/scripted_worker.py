@@ -13,9 +13,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.records import DEFAULT, finals, offer, timed
+from tiletune.backends.http import Remote
 from tiletune.core.errors import Unavailable
 from tiletune.core.records import Problem, new_id
-from tiletune.tuner.remote import Remote
 from tiletune.tuner.worker import Worker
 
 TRIALS_PER_SHAPE = 5

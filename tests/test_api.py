@@ -9,7 +9,7 @@ from tests.processes import service, tiletune_json
 from tests.records import ALLOWED, H100, H200, KNOWN_KERNELS, RUN, SPECS, crown, problem, shape, timed
 from tiletune.client import Client
 from tiletune.core import snapshot
-from tiletune.core.device import INTERPRETER
+from tiletune.core.devices import INTERPRETER
 from tiletune.core.records import Status, Trial
 from tiletune.store import Store
 

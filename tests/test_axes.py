@@ -8,7 +8,7 @@ from tiletune.client.registry import find_kernel
 from tiletune.core import ceilings
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
-from tiletune.core.spec import KernelSpec
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.values import spell
 from tiletune.tuner.shapes import awkward_twin, suite_shapes
 

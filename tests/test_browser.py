@@ -12,7 +12,7 @@ from tests.fleet_data import HOSTILE, add_hostile, fill
 from tests.library_data import LONG, add_library
 from tests.processes import service, started
 from tests.records import H200, enrolled, submit
-from tiletune.client.probe import probe
+from tiletune.client.device import probe
 from tiletune.core import archive
 from tiletune.store import Store
 

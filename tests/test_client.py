@@ -15,8 +15,9 @@ from triton.runtime.errors import OutOfResources
 from tests.processes import service
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import ALLOWED, H200, SPECS, crown, problem, shape, winner
-from tiletune.client import Client, choices, disk_cache, explain, refresh, resolve, runtime
-from tiletune.client import service as http_client
+from tiletune.client import Client, choices, explain, refresh, resolve, runtime
+from tiletune.client.winners import disk_cache
+from tiletune.client.winners import http as http_client
 from tiletune.core import snapshot
 from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.folders import cache_folder

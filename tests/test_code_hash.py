@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tiletune.client.code_hash import code_hash
+from tiletune.core.code_hash.digest import code_hash
 
 SOURCE = '''
 import triton

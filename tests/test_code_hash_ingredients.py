@@ -8,8 +8,8 @@ import torch
 
 from tests.sources import load
 from tests.toy_kernels import DOUBLE
-from tiletune.client import code_sources
-from tiletune.client.code_hash import code_hash, hashed_code
+from tiletune.core.code_hash import sources
+from tiletune.core.code_hash.digest import code_hash, hashed_code
 
 # Each module is given `V` from outside its source, so that no text that is hashed shows the value.
 NAMESPACE = "box = types.SimpleNamespace(scale=V)\n"
@@ -194,7 +194,7 @@ def test_hooks_of_one_factory_share_one_parse(tmp_path):
     module = load(tmp_path, "def zero(name): return lambda args: args[name].zero_()\n" + "x = [1, 2]\n" * 2000)
     code_hash(module.zero(""))
     started = time.process_time()
-    code_sources._parse_file.__wrapped__((tmp_path / f"{module.__name__}.py").read_text())
+    sources._parse_file.__wrapped__((tmp_path / f"{module.__name__}.py").read_text())
     parsed = time.process_time()
     assert len({code_hash(module.zero(str(number))) for number in range(100)}) == 100
     assert time.process_time() - parsed < 20 * (parsed - started)

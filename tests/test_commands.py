@@ -12,8 +12,8 @@ import pytest
 from tests.processes import TOYS, command_with_only, eventually, has_ended, service, started, tiletune, tiletune_json
 from tests.records import KNOWN_KERNELS, crown, shape
 from tiletune.client import resolve
-from tiletune.client.probe import probe
-from tiletune.tuner.card import card_lock
+from tiletune.client.device import probe
+from tiletune.tuner.measure.gpu_lock import card_lock
 
 TINY = ["swiglu", "rows=4", "width=64", "dtype=float32"]
 LANDSCAPE = Path(__file__).parent / "data" / "landscapes" / "sdd_block128_density25.json.gz"
@@ -111,7 +111,7 @@ def test_an_ended_sweep_leaves_no_process_and_resumes(store, ending):
 
 
 def test_two_tuners_take_turns_on_a_card(tmp_path, monkeypatch):
-    monkeypatch.setattr("tiletune.tuner.card.LOCK_FOLDER", str(tmp_path))
+    monkeypatch.setattr("tiletune.tuner.measure.gpu_lock.LOCK_FOLDER", str(tmp_path))
     waiting, order = threading.Event(), []
 
     def second_tuner():

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from tiletune.tuner import compile_pool
-from tiletune.tuner.compile_pool import CompilePool
-from tiletune.tuner.processes import start_fork_server
+from tiletune.tuner.compile import pool as compile_pool
+from tiletune.tuner.compile.pool import CompilePool
+from tiletune.tuner.processes.child import start_fork_server
 
 FAULTS = ["none", "refused", "compiler_abort", "compiler_overrun", "compiler_greed", "wrong"]
 PLAN = f"""
 import pickle, sys, torch
 from tests import toy_kernels
-from tiletune.tuner.compiling import Target, aim_at, watch_launches
+from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
 aim_at(Target("cuda", 90, 32))
 with watch_launches(dry=True) as seen:
     for fault in {FAULTS}:
@@ -30,7 +30,7 @@ SCRIPT = """
 import pickle, sys, torch, triton, triton.language as tl
 from triton.language import sum as total
 from triton.language.extra import libdevice
-from tiletune.tuner.compiling import Target, aim_at, watch_launches
+from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
 
 WIDTH, KIND = 32, tl.constexpr(tl.float16)
 

@@ -8,7 +8,7 @@ from triton import knobs
 from triton.backends.nvidia.compiler import CUDAOptions
 
 from tests.toy_kernels import DOUBLE
-from tiletune.client.compiler_settings import applied, build_of, current
+from tiletune.compat.compiler_settings import applied, build_of, current
 from tiletune.core.errors import BadInput
 from tiletune.core.records import Build
 

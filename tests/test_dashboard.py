@@ -15,16 +15,16 @@ from tests.fleet_data import HOSTILE, NEWER, add_hostile, fill, trial, tune
 from tests.processes import service
 from tests.records import BUILD, H100, H200, KNOWN_KERNELS, RUN, SPECS, crown, enrolled, problem, shape, submit
 from tiletune.api import sessions
-from tiletune.api.dashboard.standings import Standings
+from tiletune.api.dashboard.winner_tables import Standings
 from tiletune.core import archive
 from tiletune.core.archive import Form
 from tiletune.core.axes import Axis
-from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.devices import INTERPRETER, Device
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.misses import Miss
 from tiletune.core.records import Build, Problem, Run, Status, Trial
-from tiletune.core.spec import KernelSpec
 from tiletune.store import Store
-from tiletune.store.exports import Selection
+from tiletune.store.transfer.exports import Selection
 
 PAGES = ("/", "/kernels", "/kernel?name=swiglu", "/compare", "/jobs")
 OTHER_RUN = Run("GPU-2", "580", "2.11", "13.0")

@@ -8,15 +8,16 @@ import torch
 from tests import toy_kernels as toys
 from tests.records import BUILD, H100, H200, RUN, finals
 from tiletune.cli.sharing_store import SharingStore
-from tiletune.client import Client, disk_cache, refresh, resolve, runtime
-from tiletune.client.probe import probe
+from tiletune.client import Client, refresh, resolve, runtime
+from tiletune.client.device import probe
+from tiletune.client.winners import disk_cache
 from tiletune.core import snapshot
 from tiletune.core.axes import Axis
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.errors import NoRightConfig
-from tiletune.core.lookup import Catalog
+from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.lookup.index import Catalog
 from tiletune.core.records import Build, Fault, Problem, Status, Trial, Winner, now
-from tiletune.core.spec import KernelSpec
 
 SPEC = KernelSpec("own", (Axis("n", ranged=True, bucketed=True), Axis("k"), Axis("dtype", "dtype")))
 FAST = {"BLOCK": 256}

@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 
 from tests.records import DEFAULT, problem, shape, timed
+from tiletune.core.backend import History
 from tiletune.core.finals import pick_winner
 from tiletune.core.records import Fault, Finals, Status, Trial
-from tiletune.core.results import History
-from tiletune.tuner.ledger import Ledger
+from tiletune.tuner.sweep.progress import Ledger
 
 A, B = {"BLOCK": 2}, {"BLOCK": 3}
 

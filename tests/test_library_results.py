@@ -16,7 +16,7 @@ from tests.test_transfer import SICK, exported, merged, unsealed
 from tiletune.cli import machine
 from tiletune.cli.app import app
 from tiletune.client import Client
-from tiletune.core import snapshot, wire
+from tiletune.core import codec, snapshot
 from tiletune.core.archive import Form
 from tiletune.core.errors import BadInput
 from tiletune.core.misses import Miss
@@ -68,7 +68,7 @@ def test_the_service_the_client_and_the_disk_cache_agree_on_every_key(http, libr
         assert found == (UP.name, "exact", config_of(KEYS.index(key)), "default")
         assert repr(answer["shape"]["K"]) == repr(key)
         for client in clients:
-            assert json.loads(wire.dumps(client.best(SHORT, K=asked, **ASKED))) == answer
+            assert json.loads(codec.dumps(client.best(SHORT, K=asked, **ASKED))) == answer
 
 
 def test_answers_name_their_check_and_borrow_only_along_a_ranged_axis(http):
@@ -158,14 +158,14 @@ def test_jobs_take_a_short_name_and_programs_and_workers_do_not(http):
     problem = problem_of(UP, K=-7)
     misses = [Miss(name, H200.name, problem.shape, BUILD) for name in (UP.name, SHORT)]
     headers = {"Content-Type": "application/json"}
-    receipt = http.post("/v1/misses", content=wire.dumps({"misses": misses}), headers=headers).json()
+    receipt = http.post("/v1/misses", content=codec.dumps({"misses": misses}), headers=headers).json()
     assert receipt["accepted"] == 1 and "give the full name" in receipt["ignored"][0]
     form = read(http, "/").select_one("#misses form")
     page = read(http, http.post("/jobs", data={each["name"]: each["value"] for each in form("input")}))
     assert rows(page, "Shapes")[0][0] == "K=-7 dtype=bfloat16 dtypes=same"
 
-    upload = {"token": "t", "problem": wire.fields_of(problem) | {"kernel": SHORT}, "run": RUN, "trials": []}
-    assert http.post("/v1/work/trials", content=wire.dumps(upload), headers=headers).status_code == 404
+    upload = {"token": "t", "problem": codec.fields_of(problem) | {"kernel": SHORT}, "run": RUN, "trials": []}
+    assert http.post("/v1/work/trials", content=codec.dumps(upload), headers=headers).status_code == 404
 
 
 def test_an_ambiguous_name_is_refused_with_its_candidates(http):

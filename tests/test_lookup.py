@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tests.records import ALLOWED, BUILD, H100, H200, SPECS, shape, winner
 from tiletune.core.axes import Axis
-from tiletune.core.device import INTERPRETER, Device
-from tiletune.core.lookup import Catalog
-from tiletune.core.neighbours import Tree, nearest_first
+from tiletune.core.devices import INTERPRETER, Device
+from tiletune.core.lookup.index import Catalog
+from tiletune.core.lookup.nearest import Tree, nearest_first
 from tiletune.core.records import Build
 
 

@@ -11,8 +11,9 @@ from tests.postgres import free_port
 from tests.processes import eventually, service
 from tests.programs import SMALL
 from tests.records import BUILD, H200, crown, shape
-from tiletune.client import Client, misses, resolve
-from tiletune.client.probe import probe
+from tiletune.client import Client, resolve
+from tiletune.client.device import probe
+from tiletune.client.winners import miss_reporter
 from tiletune.core.misses import Miss
 from tiletune.kernels.swiglu.tuning import SWIGLU
 
@@ -69,13 +70,13 @@ def test_an_older_builds_winner_and_an_unusable_one_are_retuned_and_a_hit_is_not
 
 
 def test_misses_wait_for_a_service_that_is_down_and_are_bounded(store, monkeypatch):
-    monkeypatch.setattr(misses, "MOST_PENDING", 3)
-    monkeypatch.setattr(misses, "GATHER_SECONDS", 0.01)
+    monkeypatch.setattr(miss_reporter, "MOST_PENDING", 3)
+    monkeypatch.setattr(miss_reporter, "GATHER_SECONDS", 0.01)
     url = f"http://127.0.0.1:{(port := free_port())}"
     with pytest.warns(UserWarning, match="cached and default") as warned:
         Client(url).best("swiglu", device=H200.name, **shape(width=2))
     for width in range(4, 20, 2):
-        misses.report(url, str(width), Miss("swiglu", H200.name, shape(width=width)))
+        miss_reporter.report(url, str(width), Miss("swiglu", H200.name, shape(width=width)))
     with service(port=port):
         eventually(lambda: jobs(store) == [(2, 1), (4, 1), (6, 1)], 60)
     assert len(warned) == 1

@@ -10,7 +10,7 @@ from pathlib import Path
 from tests.conftest import require
 from tests.processes import service
 from tests.records import H200, RUN, crown, finals, offer, problem, shape, submit, timed
-from tiletune.core import wire
+from tiletune.core import codec
 from tiletune.core.jobs import JobRequest
 from tiletune.core.misses import Miss
 from tiletune.core.overrides import Pin
@@ -69,7 +69,7 @@ def test_one_odd_value_in_a_sound_request_causes_no_server_error(either_database
     ids += [trial.id for trial in held.trials]
     with service() as http:
         for route, request in requests.items():
-            sound = json.loads(wire.dumps(request))
+            sound = json.loads(codec.dumps(request))
             for number, body in enumerate([sound, *variations(sound)]):
                 text = json.dumps(body)
                 for used in ids:  # A repeated upload would be skipped unread.

@@ -22,7 +22,7 @@ from tiletune.core import snapshot
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
 from tiletune.store import Store
-from tiletune.store.queue_models import JobRow
+from tiletune.store.db.queue_models import JobRow
 
 SEED = 4
 WORKERS, JOBS, LEASE_SECONDS = 8, 200, 4

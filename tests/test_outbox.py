@@ -8,10 +8,10 @@ import pytest
 
 from tests.processes import eventually, tiletune
 from tests.records import RUN, finals, problem
+from tiletune.backends.http import Remote
+from tiletune.backends.outbox import Outbox
 from tiletune.core.errors import BadInput, Denied, Unavailable
 from tiletune.core.folders import data_folder
-from tiletune.tuner.outbox import Outbox
-from tiletune.tuner.remote import Remote
 
 
 def unreachable(route, body):
@@ -103,7 +103,7 @@ def gateway(answer):
 
 @pytest.mark.parametrize("status", [413, 500])
 def test_an_upload_that_alone_keeps_failing_does_not_block_the_others(status, monkeypatch):
-    monkeypatch.setattr("tiletune.tuner.outbox.LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("tiletune.backends.outbox.LONGEST_PAUSE_SECONDS", 0.01)
     with gateway(lambda route: (status, "<html>") if route == "finals" else (200, "null")) as url:
         remote = Remote(url, threading.Event())
         with pytest.raises(BadInput, match=f"HTTP {status}"):
@@ -114,7 +114,7 @@ def test_an_upload_that_alone_keeps_failing_does_not_block_the_others(status, mo
 
 
 def test_a_gateway_that_has_lost_the_route_is_an_outage_and_no_refusal(monkeypatch):
-    monkeypatch.setattr("tiletune.tuner.outbox.LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("tiletune.backends.outbox.LONGEST_PAUSE_SECONDS", 0.01)
     answers = itertools.chain([(404, '{"detail": "Not Found"}')] * 40, itertools.repeat((200, "null")))
     with gateway(lambda route: next(answers)) as url, contextlib.closing(Remote(url, threading.Event())) as remote:
         remote.finish("a", None)

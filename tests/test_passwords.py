@@ -9,11 +9,13 @@ import pytest
 from sqlalchemy import make_url
 
 from tests.records import H200, shape
-from tiletune.cli import app, doctor
-from tiletune.client import Client, service
+from tiletune.cli import app
+from tiletune.cli.commands import doctor
+from tiletune.client import Client
+from tiletune.client.winners import http
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.store import Store
-from tiletune.store.location import locate
+from tiletune.store.db.location import locate
 
 PARTS = ("kumquat", "loquat")
 PASSWORDS = [
@@ -82,7 +84,7 @@ def test_a_service_that_cannot_be_reached(spelling, host, tmp_path, monkeypatch)
     for password in PASSWORDS:
         monkeypatch.setenv("TILETUNE_URL", url := spelling.format(password=password, host=host))
         with pytest.raises(TiletuneError) as refusal:
-            service.get(url, "/v1/jobs", {}, 5)
+            http.get(url, "/v1/jobs", {}, 5)
         with pytest.warns(UserWarning, match="cached and default") as warned:
             Client().best("swiglu", device=H200.name, **shape())
         shown = traceback.format_exception(refusal.value), [str(each.message) for each in warned], [*doctor._service()]
@@ -143,4 +145,4 @@ def test_a_file_that_is_named_like_a_connection_string_still_opens_unnamed(host,
 
 
 def test_a_service_may_have_an_at_sign_in_its_path():
-    assert service.host_of("https://hub:8000/user/me@corp/proxy/8720/") == "hub"
+    assert http.host_of("https://hub:8000/user/me@corp/proxy/8720/") == "hub"

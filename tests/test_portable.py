@@ -6,10 +6,9 @@ import sys
 import pytest
 
 from tests.sources import HEADER, load
-from tiletune.client import compiler_settings
-from tiletune.client.code_hash import code_hash
-from tiletune.tuner import portable
-from tiletune.tuner.surroundings import Unfaithful
+from tiletune.compat import compiler_settings, pickling
+from tiletune.compat.surroundings import Unfaithful
+from tiletune.core.code_hash.digest import code_hash
 
 LIBRARY = """
 SCALE, late, sizes, UNSET = 1, None, {}, object()
@@ -43,9 +42,9 @@ def script(folder, source):
 
 def copied(value):
     """As in a process that imports the library anew."""
-    content = portable.pack(value)
+    content = pickling.pack(value)
     del sys.modules["library"]
-    return portable.unpack(content)
+    return pickling.unpack(content)
 
 
 @pytest.mark.parametrize(
@@ -86,11 +85,11 @@ def test_a_kernel_is_copied_as_it_was_rewritten_whatever_its_file_holds_now(libr
 
 
 def test_a_copy_that_would_run_other_code_does_not_load(library, tmp_path):
-    content = portable.pack(script(tmp_path, "root = lambda: library.helper()").root)
+    content = pickling.pack(script(tmp_path, "root = lambda: library.helper()").root)
     (tmp_path / "library.py").write_text(HEADER + LIBRARY.replace("return 1", "return 22"))
     del sys.modules["library"]
     with pytest.raises(Unfaithful, match=r"differs from the original in helper\(\)"):
-        portable.unpack(content)
+        pickling.unpack(content)
 
 
 def test_a_copy_that_would_read_another_value_does_not_load(library, tmp_path):
@@ -104,7 +103,7 @@ def test_the_hook_into_the_compilers_stages_is_carried_along(library, tmp_path, 
 
     with monkeypatch.context() as patch:
         patch.setattr(triton.knobs.runtime, compiler_settings.STAGES_HOOK, script(tmp_path, "f = lambda: 5").f)
-        content = portable.pack(compiler_settings.current())
+        content = pickling.pack(compiler_settings.current())
     monkeypatch.setattr(compiler_settings, "_stages_hooks", {})
-    with compiler_settings.applied(portable.unpack(content)):
+    with compiler_settings.applied(pickling.unpack(content)):
         assert compiler_settings.stages_hook()() == 5

@@ -28,8 +28,9 @@ from tiletune.core.errors import QueueFull
 from tiletune.core.jobs import JobRequest, Progress
 from tiletune.core.misses import Miss
 from tiletune.core.records import Build, Status, Trial
-from tiletune.store import Store, misses
-from tiletune.store.models import Base, UtcTime
+from tiletune.store import Store
+from tiletune.store.db.models import Base, UtcTime
+from tiletune.store.queue import misses
 
 pytestmark = pytest.mark.usefixtures("either_database")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tiletune.core.errors import BadInput
-from tiletune.tuner.landscape import read_landscape
+from tiletune.tuner.cache_file import read_landscape
 from tiletune.tuner.replay import Replay, replay, replay_landscape
 from tiletune.tuner.search import STRATEGIES
 from tiletune.tuner.search.ordered import Random

@@ -20,20 +20,21 @@ from tests.processes import eventually, service, tiletune, tiletune_json
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import ALLOWED, BUILD, BUILT_IN, H100, H200, RUN, SPECS, crown, problem, shape, winner
 from tiletune.cli import machine
-from tiletune.client import Client, choices, disk_cache, explain, misses, precompile, refresh, resolve, runtime, sources
-from tiletune.client.library import Library
+from tiletune.client import Client, choices, explain, precompile, refresh, resolve, runtime
 from tiletune.client.registry import find_kernel
-from tiletune.client.shelf import Shelf
+from tiletune.client.winners import disk_cache, miss_reporter, sources
+from tiletune.client.winners.device_winners import Shelf
+from tiletune.client.winners.loader import Library
 from tiletune.core import snapshot
-from tiletune.core.device import Device
+from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.folders import cache_folder
-from tiletune.core.lookup import Catalog
+from tiletune.core.lookup.index import Catalog
 from tiletune.core.records import Build, Fault, Status, Trial
 from tiletune.core.sheet import Sheet
 from tiletune.kernels.routing import routing
 from tiletune.kernels.swiglu.tuning import SWIGLU
-from tiletune.tuner.compiling import watch_launches
+from tiletune.tuner.compile.compiler import watch_launches
 
 ROOT = Path(__file__).parents[1]
 NVL = dataclasses.replace(H200, name="NVIDIA H200 NVL")
@@ -189,7 +190,7 @@ def test_precompile_covers_every_binary_that_a_range_of_sizes_needs(monkeypatch)
 import json, torch
 from tiletune.client import precompile, runtime
 from tiletune.client.registry import find_kernel
-from tiletune.tuner.compiling import Target, aim_at, watch_launches
+from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
 aim_at(Target("cuda", 90, 32))
 sizes, cpu = range(1, 300), torch.device("cpu")
 for name, axis, rest in [("swiglu", "rows", {"width": 6}), ("routing", "tokens", {"experts": 24, "topk": 3})]:
@@ -212,7 +213,7 @@ def test_precompile_covers_sizes_that_must_fill_blocks_and_tiles(monkeypatch):
 import json, torch
 from tiletune.client import precompile, runtime
 from tiletune.client.registry import find_kernel
-from tiletune.tuner.compiling import Target, aim_at, watch_launches
+from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
 aim_at(Target("cuda", 90, 32))
 tunable, cpu = find_kernel("blocksparse"), torch.device("cpu")
 rest = {"mode": "dsd", "block": 64, "k": 64, "density": 0.5, "dtype": "bf16"}
@@ -376,7 +377,7 @@ def test_a_service_that_failed_the_load_is_not_waited_for_again_at_exit(monkeypa
     with fake_service(b"garbage") as url, pytest.warns(UserWarning, match="cached and default"):
         Client(url).best("swiglu", device=H200.name, **shape())
         monkeypatch.setattr(threading.Thread, "join", lambda *args: joined.append(args))
-        misses._reporter(url).flush()
+        miss_reporter._reporter(url).flush()
     assert joined == []
 
 

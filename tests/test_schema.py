@@ -17,8 +17,8 @@ from tiletune.core.errors import BadInput
 from tiletune.core.jobs import Offer
 from tiletune.core.records import Run
 from tiletune.store import Store
-from tiletune.store.models import Base
-from tiletune.store.schema import alembic_config, known_revisions
+from tiletune.store.db.models import Base
+from tiletune.store.db.schema import alembic_config, known_revisions
 
 
 def connect(url):

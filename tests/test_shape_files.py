@@ -6,7 +6,7 @@ from tests.records import SPECS
 from tiletune.cli.shape_files import read_shapes
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
-from tiletune.core.spec import KernelSpec
+from tiletune.core.kernel_spec import KernelSpec
 
 SHAPES = [{"rows": 4, "width": 64, "dtype": "float32"}, {"rows": 16, "width": 128, "dtype": "bfloat16"}]
 CLEAN = "rows,width,dtype\n4,64,float32\n16,128,bfloat16\n"

@@ -15,14 +15,14 @@ from benchmarks.calls import calls_for, recorded_launches
 from tests.processes import tiletune_json
 from tests.records import DEFAULT, H100, RUN, SPECS, crown, finals, served
 from tiletune.client import Client, explain
-from tiletune.client.probe import probe
+from tiletune.client.device import probe
 from tiletune.client.registry import find_kernel, load_kernels
 from tiletune.core import archive, ceilings, snapshot
-from tiletune.core.device import INTERPRETER
+from tiletune.core.devices import INTERPRETER
 from tiletune.core.files import read_content
-from tiletune.core.lookup import Catalog
+from tiletune.core.lookup.index import Catalog
 from tiletune.core.records import SHIPPED_HOST, Build
-from tiletune.tuner.checking import find_difference
+from tiletune.tuner.checking.outputs import find_difference
 from tiletune.tuner.shapes import suite_shapes
 
 pytestmark = pytest.mark.shipped

@@ -22,7 +22,8 @@ from tests.records import (
     shape,
     timed,
 )
-from tiletune.client import Client, disk_cache
+from tiletune.client import Client
+from tiletune.client.winners import disk_cache
 from tiletune.core import snapshot
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput

@@ -10,14 +10,14 @@ import pytest
 from tests.records import BUILD, H200, RUN, SPECS, crown, problem, shape, timed
 from tests.release.interface import ask
 from tiletune.api.app import create_app
+from tiletune.backends.http import Remote
+from tiletune.cli.commands.worker import _queue
 from tiletune.cli.desk import DatabaseDesk, ServiceDesk
-from tiletune.cli.worker import _queue
-from tiletune.core import archive, wire
+from tiletune.core import archive, codec
 from tiletune.core.archive import Form
 from tiletune.core.records import SHIPPED_HOST, Status, Trial
 from tiletune.store import Store
-from tiletune.store.exports import Selection
-from tiletune.tuner.remote import Remote
+from tiletune.store.transfer.exports import Selection
 
 A, B = {"BLOCK": 2}, {"BLOCK": 3}
 
@@ -27,7 +27,7 @@ def start(request, store, monkeypatch):
     """Queues a suite of rows=4 and rows=64, and returns the rows of all jobs."""
 
     def call(url, method, route, body, timeout):
-        return ask(app, method, route, content=wire.dumps(body), headers={"Content-Type": "application/json"}).json()
+        return ask(app, method, route, content=codec.dumps(body), headers={"Content-Type": "application/json"}).json()
 
     def queued(build=BUILD):
         suite = [{name: [value] for name, value in shape().items()} | {"rows": [4, 64]}]
@@ -41,7 +41,7 @@ def start(request, store, monkeypatch):
         yield queued
     else:
         app, url = create_app(store, {}), "http://127.0.0.1"
-        monkeypatch.setattr("tiletune.client.service.call", call)
+        monkeypatch.setattr("tiletune.client.winners.http.call", call)
         with contextlib.closing(Remote(url, threading.Event())) as remote:
             backends = ServiceDesk(url), remote
             yield queued

@@ -12,10 +12,10 @@ from tests.conftest import HAS_GPU
 from tiletune.client import Tolerance
 from tiletune.core.errors import BadInput, CodeChanged, TiletuneError
 from tiletune.core.records import Status
-from tiletune.tuner import sweep
-from tiletune.tuner.compile_pool import CompilePool
-from tiletune.tuner.processes import start_fork_server
-from tiletune.tuner.sweep import Options
+from tiletune.tuner.compile.pool import CompilePool
+from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.sweep import sweep
+from tiletune.tuner.sweep.sweep import Options
 from tiletune.tuner.tuner import Tuner
 
 SHAPE = {"n": 2**22 if HAS_GPU else 1024}

@@ -18,8 +18,9 @@ from tiletune.core import archive, spreadsheet
 from tiletune.core.archive import Form
 from tiletune.core.errors import BadInput, NotFound
 from tiletune.core.records import Run, Status, Trial
-from tiletune.store import Store, imports
-from tiletune.store.exports import Selection
+from tiletune.store import Store
+from tiletune.store.transfer import imports
+from tiletune.store.transfer.exports import Selection
 
 SICK = Run("GPU-2", "580", "2.11", "13.0", host="sick")
 FORMULA = '=HYPERLINK("x";"y"),\r\n"'

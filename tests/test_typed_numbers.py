@@ -6,11 +6,12 @@ import pytest
 
 from tests.records import H200
 from tiletune.api.dashboard import jobs as form
-from tiletune.cli import jobs, options
+from tiletune.cli import options
+from tiletune.cli.commands import jobs
 from tiletune.cli.shape_files import read_shapes
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
-from tiletune.core.spec import KernelSpec
+from tiletune.core.kernel_spec import KernelSpec
 
 FRACTIONAL = ["float", "any"]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tiletune.tuner.updates import missed_update
+from tiletune.tuner.checking.updates import missed_update
 
 
 def step(weights, gradient, rate):

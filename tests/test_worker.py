@@ -17,8 +17,8 @@ from tests.records import enrolled, submit
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
 from tiletune.store import Store
-from tiletune.tuner.attempt import Attempts
-from tiletune.tuner.processes import Stopped
+from tiletune.tuner.lease import Attempts
+from tiletune.tuner.processes.child import Stopped
 
 # No shipped result has these dtypes, so a first launch is a miss.
 SHAPE = {"rows": 1024, "width": 5760, "dtype": "float16"} if HAS_GPU else {"rows": 4, "width": 64, "dtype": "float32"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tiletune.core.errors import BadInput
 from tiletune.core.values import Config
-from tiletune.tuner.landscape import Landscape, read_landscape
+from tiletune.tuner.cache_file import Landscape, read_landscape
 from tiletune.tuner.search import strategy_named
 
 

@@ -4,10 +4,10 @@ import contextlib
 import traceback
 from collections.abc import Iterator, Mapping
 
-from tiletune.client.declaration import Tunable
 from tiletune.client.registry import Declared
+from tiletune.client.tunable import Tunable
 from tiletune.core import grids
-from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.values import Shape, describe
 

@@ -5,29 +5,29 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from tiletune.client.declaration import Tunable
-from tiletune.client.decorated.declaration import Decorated
-from tiletune.client.decorated.workloads import check_given
+from tiletune.client.autotuning.kernel import Decorated
+from tiletune.client.autotuning.workloads import check_given
 from tiletune.client.registry import Declared
-from tiletune.core.device import INTERPRETER
+from tiletune.client.tunable import Tunable
+from tiletune.core.backend import Results
+from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.records import Problem
-from tiletune.core.results import Results
 from tiletune.core.values import Shape
-from tiletune.tuner.card import card_lock
-from tiletune.tuner.compile_pool import CompilePool
-from tiletune.tuner.launches.entries import Recorded
-from tiletune.tuner.launches.recipes import FromWorkload
-from tiletune.tuner.launches.subjects import recorded_subject, workload_subject
-from tiletune.tuner.processes import START_SECONDS, CallFailed, Disposable
-from tiletune.tuner.recipes import Recipe, code_of
-from tiletune.tuner.runner import Runner
+from tiletune.tuner.compile.pool import CompilePool
+from tiletune.tuner.measure.gpu_lock import card_lock
+from tiletune.tuner.measure.recipes import Recipe, code_of
+from tiletune.tuner.measure.recorded_recipes import FromWorkload
+from tiletune.tuner.measure.runner import Runner
+from tiletune.tuner.processes.child import START_SECONDS, CallFailed, Disposable
+from tiletune.tuner.recording.entries import Recorded
 from tiletune.tuner.shapes import check_fits
-from tiletune.tuner.subjects import Subject, declared_subject
-from tiletune.tuner.sweep import Observer, Options, Outcome, Sweep
+from tiletune.tuner.sweep.prepare import Subject, declared_subject
+from tiletune.tuner.sweep.prepare_recorded import recorded_subject, workload_subject
+from tiletune.tuner.sweep.sweep import Observer, Options, Outcome, Sweep
 
 if TYPE_CHECKING:
-    from tiletune.tuner.bench import Machine
+    from tiletune.tuner.measure.measurer import Machine
 
 
 class Tuner:
@@ -35,7 +35,7 @@ class Tuner:
 
     def __init__(self, results: Results, pool: CompilePool, modules: Sequence[str], gpu: int, seconds: float) -> None:
         self.results, self._pool, self._seconds = results, pool, seconds
-        self._bench = Disposable("tiletune.tuner.bench:Bench", modules, gpu)
+        self._bench = Disposable("tiletune.tuner.measure.measurer:Bench", modules, gpu)
         # In the background, so that the caller's own imports overlap the start of the processes.
         starter = ThreadPoolExecutor(1)
         self._probing = starter.submit(self._start)

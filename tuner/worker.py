@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable, Mapping
 
 from tiletune.client.registry import Declared
-from tiletune.core.device import Device
+from tiletune.core.backend import Dispatcher, Results
+from tiletune.core.devices import Device
 from tiletune.core.errors import Denied, NotFound, TiletuneError, Unavailable, Unfit
 from tiletune.core.jobs import Lease, Offer
-from tiletune.core.results import Dispatcher, Results
 from tiletune.core.values import describe
-from tiletune.tuner.attempt import Attempts, patiently
-from tiletune.tuner.processes import START_SECONDS, Stopped, explain
+from tiletune.tuner.lease import Attempts, patiently
+from tiletune.tuner.processes.child import START_SECONDS, Stopped, explain
 from tiletune.tuner.shapes import valid_shape
-from tiletune.tuner.sweep import Options
+from tiletune.tuner.sweep.sweep import Options
 from tiletune.tuner.tuner import Tuner
 
 # Jobs come in bursts, so a worker asks less often the longer it has been idle.

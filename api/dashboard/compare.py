@@ -11,9 +11,9 @@ from fastapi import APIRouter, Request, Response
 from tiletune.api.dashboard.formats import build_name
 from tiletune.api.dashboard.rendering import Format, PageNumber, Window, table_file
 from tiletune.api.dashboard.rendering import page as render
-from tiletune.api.dashboard.standings import NOTICEABLE, Current, Key, Pair, Standing, Standings, pairs
+from tiletune.api.dashboard.winner_tables import NOTICEABLE, Current, Key, Pair, Standing, Standings, pairs
 from tiletune.api.state import Service
-from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.records import Winner
 from tiletune.core.values import describe
 

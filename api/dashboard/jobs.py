@@ -10,17 +10,17 @@ from fastapi.responses import RedirectResponse
 
 from tiletune.api.dashboard.rendering import ROWS, Fields, Format, PageNumber, Window, link, table_file
 from tiletune.api.dashboard.rendering import page as render
-from tiletune.api.dashboard.standings import Current, Standings
-from tiletune.api.paging import LARGEST_ID, Cursor
+from tiletune.api.dashboard.winner_tables import Current, Standings
+from tiletune.api.routes.paging import LARGEST_ID, Cursor
 from tiletune.api.state import Service
 from tiletune.core import ceilings, grids, limits, typed_numbers
 from tiletune.core.axes import Axis
-from tiletune.core.device import INTERPRETER, device_key
+from tiletune.core.devices import INTERPRETER, device_key
 from tiletune.core.errors import BadInput, NotFound
 from tiletune.core.jobs import INTERPRETER_BUDGET, Job, JobRequest, JobState
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.names import short_name
 from tiletune.core.records import Build
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape, describe
 from tiletune.store import Store
 from tiletune.store.reports import Step

@@ -14,11 +14,11 @@ from tiletune.api.dashboard.rates import Measure
 from tiletune.api.dashboard.rendering import Format, PageNumber, Window, link, table_file
 from tiletune.api.dashboard.rendering import page as render
 from tiletune.api.dashboard.slices import Slicing, natural_axis
-from tiletune.api.dashboard.standings import Current, Key, Standing, Standings, total
+from tiletune.api.dashboard.winner_tables import Current, Key, Standing, Standings, total
 from tiletune.api.state import Service
-from tiletune.core.device import INTERPRETER
+from tiletune.core.devices import INTERPRETER
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Winner
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import describe
 from tiletune.store.reports import Reports, Work
 

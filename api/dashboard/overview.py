@@ -8,13 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from tiletune.api.dashboard import rates
 from tiletune.api.dashboard.rendering import Format, PageNumber, Window, page, table_file
-from tiletune.api.dashboard.standings import NOTICEABLE, Current, Gain, Pair, Standing, Standings, total
+from tiletune.api.dashboard.winner_tables import NOTICEABLE, Current, Gain, Pair, Standing, Standings, total
 from tiletune.api.state import Service
 from tiletune.core import ceilings
-from tiletune.core.device import INTERPRETER
+from tiletune.core.devices import INTERPRETER
 from tiletune.core.values import describe
 from tiletune.store import Store
-from tiletune.store.misses import MOST_REMEMBERED
+from tiletune.store.queue.misses import MOST_REMEMBERED
 
 router = APIRouter()
 

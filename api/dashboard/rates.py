@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from tiletune.api.dashboard.standings import Standings
+from tiletune.api.dashboard.winner_tables import Standings
 from tiletune.core import ceilings
-from tiletune.core.device import INTERPRETER, Device
+from tiletune.core.devices import INTERPRETER, Device
 from tiletune.store.reports import Reports, Work
 
 Measure = Literal["bandwidth", "flops"]

@@ -12,7 +12,7 @@ from fastapi.responses import HTMLResponse, StreamingResponse
 from tiletune.api.access import ROLE, Role
 from tiletune.api.dashboard import formats
 from tiletune.core import spreadsheet
-from tiletune.core.device import INTERPRETER
+from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import BadInput
 from tiletune.core.records import SHIPPED_HOST
 from tiletune.core.values import describe, spell

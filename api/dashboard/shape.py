@@ -10,17 +10,17 @@ from fastapi import APIRouter, Query, Request, Response
 from tiletune.api.dashboard import charts, rates
 from tiletune.api.dashboard.rendering import Format, PageNumber, Window
 from tiletune.api.dashboard.rendering import page as render
-from tiletune.api.dashboard.standings import Current
-from tiletune.api.exports import download
-from tiletune.api.paging import LARGEST_ID
+from tiletune.api.dashboard.winner_tables import Current
+from tiletune.api.routes.exports import download
+from tiletune.api.routes.paging import LARGEST_ID
 from tiletune.api.state import Service
 from tiletune.core.archive import Form
 from tiletune.core.errors import BadInput
 from tiletune.core.finals import beats, passed_trial
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Finals, Status, Trial
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Config, Shape
-from tiletune.store.exports import Selection
+from tiletune.store.transfer.exports import Selection
 
 router = APIRouter()
 

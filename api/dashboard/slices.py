@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from tiletune.api.dashboard.standings import Key, Standing
-from tiletune.core.device import INTERPRETER
+from tiletune.api.dashboard.winner_tables import Key, Standing
+from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import BadInput
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Winner
-from tiletune.core.spec import KernelSpec
 from tiletune.core.values import Shape, canonical
 
 MOST_OFFERED = 50

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import report, write_report
-from tiletune.client.probe import gpu_count
+from tiletune.client.device import gpu_count
 
 REHEARSAL = "No GPU: a rehearsal on tiny sizes in Triton's interpreter. Its times mean nothing."
 

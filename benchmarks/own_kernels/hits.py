@@ -6,8 +6,9 @@ from typing import Any
 
 import triton
 
-from tiletune.client import autotune, disk_cache, refresh
-from tiletune.client.probe import probe
+from tiletune.client import autotune, refresh
+from tiletune.client.device import probe
+from tiletune.client.winners import disk_cache
 from tiletune.core import snapshot
 from tiletune.core.records import Problem, Winner, now
 

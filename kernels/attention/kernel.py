@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.attention.softmax import fold_listed, fold_tile, no_sums
-from tiletune.kernels.floats import round_to
-from tiletune.kernels.hardware import await_earlier_kernels, let_next_kernel_start
 from tiletune.kernels.schedulers import count_items, work_item
+from tiletune.kernels.shared.floats import round_to
+from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
 
 
 @triton.jit

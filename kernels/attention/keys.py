@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged
 
-from tiletune.kernels.boxes import DESCRIPTOR, POINTER, load_box
-from tiletune.kernels.descriptors import LARGEST_SIZE, outer_strides, source_of
+from tiletune.kernels.shared.descriptors import LARGEST_SIZE, outer_strides, source_of
+from tiletune.kernels.shared.tile_io import DESCRIPTOR, POINTER, load_box
 
 # A plain descriptor would read on past a sequence, where a NaN among the values survives its zero weight.
 _RAGGED = tl.constexpr(-1)

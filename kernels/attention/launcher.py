@@ -4,16 +4,16 @@ import math
 
 import torch
 
-from tiletune.client.probe import interpreting
+from tiletune.client.device import interpreting
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
 from tiletune.kernels.attention.kernel import attend, clear_margins
 from tiletune.kernels.attention.keys import key_sources
 from tiletune.kernels.attention.request import Request
-from tiletune.kernels.descriptors import has_tma
 from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.schedulers import Schedule, make_schedule
 from tiletune.kernels.schedulers.schedule import remembered_schedule
+from tiletune.kernels.shared.descriptors import has_tma
 
 _MARGIN_CHUNK, _MARGIN_PROGRAMS = 8192, 128
 # In one multiprocessor, with all the registers that a thread can have.

@@ -9,9 +9,9 @@ from tiletune.client.runtime import launch
 from tiletune.core.values import Config
 from tiletune.kernels.attention.request import Request, checked_request
 from tiletune.kernels.attention.tuning import ATTENTION
-from tiletune.kernels.common import check_launchable, on_device_of
-from tiletune.kernels.descriptors import bind_context
-from tiletune.kernels.registered import config_text, needs_operator, read_config, wants_gradient
+from tiletune.kernels.shared.arguments import check_launchable, on_device_of
+from tiletune.kernels.shared.descriptors import bind_context
+from tiletune.kernels.shared.operators import config_text, needs_operator, read_config, wants_gradient
 
 _LARGEST_SCALE = 1e38
 _NO_GRADIENT = "tiletune's attention is forward only; call it under torch.no_grad(), or detach q, k and v"

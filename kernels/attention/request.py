@@ -8,8 +8,8 @@ import torch
 
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Shape
-from tiletune.kernels.common import DTYPE_NAMES, check_same_device, whole_number
 from tiletune.kernels.schedulers.schedule import check_lengths
+from tiletune.kernels.shared.arguments import DTYPE_NAMES, check_same_device, whole_number
 
 BLOCKS = (16, 32, 64, 128)
 HEAD_SIZES = (64, 128)

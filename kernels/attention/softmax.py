@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.attention.keys import load_keys
-from tiletune.kernels.floats import round_to
+from tiletune.kernels.shared.floats import round_to
 
 # Finite, so that a row that has seen nothing yet subtracts no infinities.
 _LOWEST = tl.constexpr(-3.0e38)

@@ -12,7 +12,7 @@ from tiletune.core.values import Shape
 from tiletune.kernels.attention.launcher import launch_attention
 from tiletune.kernels.attention.reference import attention_fp32
 from tiletune.kernels.attention.request import BLOCKS, HEAD_SIZES, Request
-from tiletune.kernels.common import DTYPES, ROUNDING
+from tiletune.kernels.shared.arguments import DTYPES, ROUNDING
 
 # Only the device knows a call's real lengths and layout, so tuning assumes these.
 _SHORTEST, _DENSITY = 1 / 8, 0.25

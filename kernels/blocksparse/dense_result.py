@@ -13,9 +13,9 @@ from tiletune.kernels.blocksparse.tiles import (
     spread,
     upright,
 )
-from tiletune.kernels.boxes import POINTER, load_box, matrix_start, store_box
-from tiletune.kernels.hardware import await_earlier_kernels
 from tiletune.kernels.schedulers import count_items
+from tiletune.kernels.shared.hardware import await_earlier_kernels
+from tiletune.kernels.shared.tile_io import POINTER, load_box, matrix_start, store_box
 
 
 @triton.jit(do_not_specialize=["tasks_at", "task_step"])

@@ -6,8 +6,8 @@ from tiletune.core.values import Config
 from tiletune.kernels.blocksparse.layouts import checked_layout, pattern_of
 from tiletune.kernels.blocksparse.plan import MODES, checked_block, make_plan, output_shape, product_sizes
 from tiletune.kernels.blocksparse.registered import multiply, multiply_into
-from tiletune.kernels.common import check_input, check_same_device
-from tiletune.kernels.registered import needs_autograd, needs_operator
+from tiletune.kernels.shared.arguments import check_input, check_same_device
+from tiletune.kernels.shared.operators import needs_autograd, needs_operator
 
 
 class matmul:

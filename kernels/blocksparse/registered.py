@@ -8,9 +8,9 @@ from tiletune.client.runtime import launch
 from tiletune.core.values import Config, Shape
 from tiletune.kernels.blocksparse.plan import Plan, gradient_plans, output_shape, product_sizes
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
-from tiletune.kernels.common import DTYPE_NAMES, check_launchable, on_device_of
-from tiletune.kernels.descriptors import bind_context
-from tiletune.kernels.registered import config_text, eager_function, needs_autograd, needs_operator, read_config
+from tiletune.kernels.shared.arguments import DTYPE_NAMES, check_launchable, on_device_of
+from tiletune.kernels.shared.descriptors import bind_context
+from tiletune.kernels.shared.operators import config_text, eager_function, needs_autograd, needs_operator, read_config
 
 _PLAN = (
     "str mode, bool trans_a, bool trans_b, bool trans_c, SymInt block, SymInt heads, SymInt rows, SymInt columns, "

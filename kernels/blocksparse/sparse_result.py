@@ -12,9 +12,9 @@ from tiletune.kernels.blocksparse.tiles import (
     spread,
     upright,
 )
-from tiletune.kernels.boxes import POINTER, load_box, matrix_start
-from tiletune.kernels.hardware import await_earlier_kernels
 from tiletune.kernels.schedulers import count_items
+from tiletune.kernels.shared.hardware import await_earlier_kernels
+from tiletune.kernels.shared.tile_io import POINTER, load_box, matrix_start
 
 
 @triton.jit

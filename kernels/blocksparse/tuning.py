@@ -14,7 +14,7 @@ from tiletune.kernels.blocksparse.launcher import launch_product
 from tiletune.kernels.blocksparse.layouts import PATTERNS, make_layout
 from tiletune.kernels.blocksparse.plan import BLOCKS, MODES, Plan, make_plan
 from tiletune.kernels.blocksparse.reference import product_fp64
-from tiletune.kernels.common import DTYPE_AXIS, DTYPES, ROUNDING
+from tiletune.kernels.shared.arguments import DTYPE_AXIS, DTYPES, ROUNDING
 
 # The axes that each mode's layout covers, and the option that transposes the sparse tensor.
 _SPARSE = {"sdd": ("m", "n", "trans_c"), "dsd": ("m", "k", "trans_a"), "dds": ("k", "n", "trans_b")}

@@ -7,7 +7,7 @@ from tiletune.core import ceilings
 from tiletune.core.spaces.ceilings import COPY_SPACE, MATMUL_SPACE
 from tiletune.core.values import Shape
 from tiletune.kernels.ceilings.kernel import launch_copy
-from tiletune.kernels.common import DTYPES, ROUNDING
+from tiletune.kernels.shared.arguments import DTYPES, ROUNDING
 
 
 def _factors(shape: Shape, device: torch.device) -> list[torch.Tensor]:

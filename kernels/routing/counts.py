@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.hardware import await_earlier_kernels, let_next_kernel_start
 from tiletune.kernels.routing.ranks import deal
+from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
 
 
 @triton.jit

@@ -6,11 +6,11 @@ import triton.language as tl
 
 from tiletune.core.sizes import ceil_div, power_of_two_from
 from tiletune.kernels import helpers
-from tiletune.kernels.floats import round_to
-from tiletune.kernels.hardware import await_earlier_kernels
 from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.routing.picks import live_tokens, locate, pick_experts
 from tiletune.kernels.routing.request import Request
+from tiletune.kernels.shared.floats import round_to
+from tiletune.kernels.shared.hardware import await_earlier_kernels
 
 LOGITS_PER_PROGRAM = 4096
 

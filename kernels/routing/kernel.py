@@ -8,12 +8,12 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.floats import round_to
-from tiletune.kernels.hardware import await_earlier_kernels, let_next_kernel_start
 from tiletune.kernels.routing.counts import sum_counts
 from tiletune.kernels.routing.picks import live_tokens, pick_experts
 from tiletune.kernels.routing.ranks import count_groups, deal, rank_slots
 from tiletune.kernels.routing.tables import expert_ids, fill, write_offsets, write_tiles
+from tiletune.kernels.shared.floats import round_to
+from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
 
 
 @triton.jit

@@ -3,10 +3,10 @@
 import torch
 
 from tiletune.core.values import Config
-from tiletune.kernels.common import whole_number
 from tiletune.kernels.routing.outputs import ExptData, Routed, assemble, assemble_expt_data
 from tiletune.kernels.routing.registered import make_tables, route
 from tiletune.kernels.routing.request import check_integers, check_sizes, logits_request, picks_request
+from tiletune.kernels.shared.arguments import whole_number
 
 
 def routing(

@@ -7,13 +7,13 @@ import torch
 
 from tiletune.client.runtime import launch
 from tiletune.core.values import Config
-from tiletune.kernels.common import DTYPE_NAMES, check_launchable, on_device_of
-from tiletune.kernels.registered import config_text, eager_function, needs_autograd, needs_operator, read_config
 from tiletune.kernels.routing.gradient import launch_backward
 from tiletune.kernels.routing.launcher import launch_tables
 from tiletune.kernels.routing.outputs import Outputs, allocate, allocate_tables
 from tiletune.kernels.routing.request import Request
 from tiletune.kernels.routing.tuning import ROUTING
+from tiletune.kernels.shared.arguments import DTYPE_NAMES, check_launchable, on_device_of
+from tiletune.kernels.shared.operators import config_text, eager_function, needs_autograd, needs_operator, read_config
 
 _REQUEST = (
     "Tensor scores, Tensor? given, Tensor? n_rows, SymInt row_limit, SymInt experts, SymInt kept, SymInt k, str weights"

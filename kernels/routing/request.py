@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tiletune.core.sizes import power_of_two_from
-from tiletune.kernels.common import check_input, check_same_device, whole_number
 from tiletune.kernels.routing.outputs import MOST_EXPERTS
+from tiletune.kernels.shared.arguments import check_input, check_same_device, whole_number
 
 MOST_PICKS = 64
 MOST_SLOTS = 2**31 - 2**16

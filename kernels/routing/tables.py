@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.hardware import await_earlier_kernels
+from tiletune.kernels.shared.hardware import await_earlier_kernels
 
 
 @triton.jit

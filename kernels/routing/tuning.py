@@ -6,11 +6,11 @@ from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core.grids import Grid
 from tiletune.core.spaces.routing import SPACE
 from tiletune.core.values import Shape
-from tiletune.kernels.common import DTYPE_AXIS, DTYPES, ROUNDING
 from tiletune.kernels.routing.launcher import launch_routing
 from tiletune.kernels.routing.outputs import MOST_EXPERTS
 from tiletune.kernels.routing.reference import route_torch
 from tiletune.kernels.routing.request import MOST_PICKS, MOST_SLOTS, Request, logits_request
+from tiletune.kernels.shared.arguments import DTYPE_AXIS, DTYPES, ROUNDING
 
 
 def _check_shape(shape: Shape) -> None:

@@ -8,9 +8,9 @@ import torch
 import triton.language as tl
 
 from tiletune.core.spaces.schedules import KINDS
-from tiletune.kernels.common import check_same_device, whole_number
 from tiletune.kernels.schedulers.items import disguised
 from tiletune.kernels.schedulers.totals import block_totals
+from tiletune.kernels.shared.arguments import check_same_device, whole_number
 
 _LARGEST_INDEX = 2**31 - 1
 _LARGEST_OUTER_AXIS = 65535

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from tiletune.kernels.common import on_device_of
-from tiletune.kernels.hardware import await_earlier_kernels, let_next_kernel_start
 from tiletune.kernels.launching import launcher_for
+from tiletune.kernels.shared.arguments import on_device_of
+from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
 
 _CHUNK, _WARPS = 4096, 16
 

@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from tiletune.client.probe import gpu_count
-from tiletune.kernels.common import check_launchable
+from tiletune.client.device import gpu_count
 from tiletune.kernels.schedulers.items import count_items, work_item
 from tiletune.kernels.schedulers.schedule import make_schedule
+from tiletune.kernels.shared.arguments import check_launchable
 
 
 @triton.jit(do_not_specialize=["room"])

@@ -7,8 +7,8 @@ one integer: splitting a tile of floats would take a trip through shared memory.
 import triton
 import triton.language as tl
 
-from tiletune.kernels.floats import largest, narrow, narrow_pairs, widen_pairs
-from tiletune.kernels.hardware import await_earlier_kernels
+from tiletune.kernels.shared.floats import largest, narrow, narrow_pairs, widen_pairs
+from tiletune.kernels.shared.hardware import await_earlier_kernels
 from tiletune.kernels.swiglu.activation import activate, apply_limit, sigmoid
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tiletune.kernels.common import DTYPE_NAMES
+from tiletune.kernels.shared.arguments import DTYPE_NAMES
 
 FP8_NAMES = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 FORMAT_NAMES = DTYPE_NAMES | FP8_NAMES

@@ -6,8 +6,8 @@ import torch
 
 from tiletune.client.runtime import launch
 from tiletune.core.values import Config
-from tiletune.kernels.common import check_launchable, on_device_of
-from tiletune.kernels.registered import (
+from tiletune.kernels.shared.arguments import check_launchable, on_device_of
+from tiletune.kernels.shared.operators import (
     config_text,
     eager_function,
     needs_autograd,

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from tiletune.kernels.common import check_same_device
-from tiletune.kernels.registered import wants_gradient
+from tiletune.kernels.shared.arguments import check_same_device
+from tiletune.kernels.shared.operators import wants_gradient
 from tiletune.kernels.swiglu.precision import PrecisionConfig, formats_of
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core.grids import Grid
 from tiletune.core.spaces.swiglu import SPACE
 from tiletune.core.values import Config, Shape
-from tiletune.kernels.common import ROUNDING
+from tiletune.kernels.shared.arguments import ROUNDING
 from tiletune.kernels.swiglu.launcher import launch_swiglu
 from tiletune.kernels.swiglu.precision import FORMATS, FP8_NAMES
 from tiletune.kernels.swiglu.reference import swiglu_fp32

@@ -10,12 +10,12 @@ import torch
 
 from tests.decorated import toys
 from tiletune.cli.machine import share_winners
-from tiletune.client import refresh, runtime, watching
+from tiletune.client import hooks, refresh, runtime
 from tiletune.core.errors import TiletuneError
-from tiletune.tuner.compile_pool import CompilePool
-from tiletune.tuner.launches import allocations, program, recorder
-from tiletune.tuner.processes import start_fork_server
-from tiletune.tuner.sweep import Options
+from tiletune.tuner.compile.pool import CompilePool
+from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.recording import allocations, program, recorder
+from tiletune.tuner.sweep.sweep import Options
 from tiletune.tuner.tuner import Tuner
 
 MODULES = [toys.__name__, "tests.decorated.partial_sums", "tests.counted_clock"]
@@ -45,7 +45,7 @@ def record(tmp_path, monkeypatch):
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
         runtime.settled.forget()
         with monkeypatch.context() as patch:
-            patch.setattr(watching, "observer", recorder.Recorder(folder))
+            patch.setattr(hooks, "observer", recorder.Recorder(folder))
             for name in ("empty", "empty_like"):
                 patch.setattr(torch, name, allocations.marking(getattr(torch, name)))
             action()

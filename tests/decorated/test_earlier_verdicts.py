@@ -11,8 +11,10 @@ from tests.decorated import misjudged
 from tests.release.saved import saved
 from tiletune.cli.machine import share_winners
 from tiletune.client import refresh
-from tiletune.store import Store, rows, specs
-from tiletune.store.models import ProblemRow, WinnerRow
+from tiletune.store import Store
+from tiletune.store.db import rows
+from tiletune.store.db.models import ProblemRow, WinnerRow
+from tiletune.store.results import specs
 
 
 @pytest.fixture

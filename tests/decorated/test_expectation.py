@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tiletune.tuner.launches.expectation import Expectation
+from tiletune.tuner.checking.output_check import Expectation
 
 
 def differs(found, wanted, before=None, atol=None, rtol=None):

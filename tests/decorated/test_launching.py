@@ -13,7 +13,8 @@ import triton.language as tl
 from tests.decorated import toys
 from tests.decorated.winners import serve
 from tiletune.client import autotune, explain, install, precompile, resolve
-from tiletune.client.decorated import serving, takeover
+from tiletune.client.autotuning import install as takeover
+from tiletune.client.autotuning import serving
 from tiletune.core.errors import BadInput
 
 BLOCKS = {"BLOCK": [64, 128, 256]}

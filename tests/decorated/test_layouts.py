@@ -11,7 +11,7 @@ from tests.decorated import partial_sums as sums
 from tests.decorated import toys
 from tiletune.client import autotune
 from tiletune.core.errors import TiletuneError
-from tiletune.tuner.sweep import Options
+from tiletune.tuner.sweep.sweep import Options
 
 N = 2**22 if HAS_GPU else 1024
 

@@ -19,7 +19,7 @@ from tiletune.core import archive
 from tiletune.core.archive import Form
 from tiletune.core.errors import NoRightConfig
 from tiletune.store import Store
-from tiletune.store.exports import Selection
+from tiletune.store.transfer.exports import Selection
 
 SOURCE = """
 import torch, triton

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tests.decorated.toys import double
-from tiletune.tuner.launches.stores import is_never_read
+from tiletune.tuner.checking.stores import is_never_read
 
 
 @triton.jit

@@ -7,8 +7,8 @@ from tests.conftest import HAS_GPU
 from tests.decorated import toys
 from tiletune.client import autotune
 from tiletune.core.errors import BadInput, TiletuneError
-from tiletune.tuner.launches import recorder
-from tiletune.tuner.sweep import Options
+from tiletune.tuner.recording import recorder
+from tiletune.tuner.sweep.sweep import Options
 
 N = 2**22 if HAS_GPU else 512
 SHAPE = {"n": N, "dtype": "float32", "dtypes": "extra_ptr:none"}

@@ -12,7 +12,7 @@ from tests.decorated import toys
 from tiletune.client import autotune
 from tiletune.core.archive import Form
 from tiletune.core.errors import NoRightConfig, TiletuneError
-from tiletune.store.exports import Selection
+from tiletune.store.transfer.exports import Selection
 
 pytestmark = pytest.mark.filterwarnings("ignore:tiletune has no winner")
 

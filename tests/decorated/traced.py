@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.decorated.winners import serve
 from tiletune.client import autotune, install
-from tiletune.tuner.compiling import Target, aim_at
+from tiletune.tuner.compile.compiler import Target, aim_at
 
 BLOCKS = [2**power for power in range(4, 9)]
 

@@ -2,8 +2,9 @@
 
 import uuid
 
-from tiletune.client import disk_cache, refresh
-from tiletune.client.probe import probe
+from tiletune.client import refresh
+from tiletune.client.device import probe
+from tiletune.client.winners import disk_cache
 from tiletune.core import snapshot
 from tiletune.core.records import Fault, Problem, Status, Winner, now
 

@@ -2,9 +2,9 @@ import random
 
 import torch
 
-from tiletune.kernels.common import ROUNDING
-from tiletune.tuner.checking import poisoned_allocations
-from tiletune.tuner.nests import leaves
+from tiletune.kernels.shared.arguments import ROUNDING
+from tiletune.tuner.checking.outputs import poisoned_allocations
+from tiletune.tuner.checking.tensors import leaves
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]

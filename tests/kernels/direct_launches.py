@@ -9,7 +9,7 @@ from triton.compiler import CompiledKernel
 
 from benchmarks.calls import recorded_launches
 from tiletune.kernels.launching import Launcher
-from tiletune.tuner.compiling import Target, aim_at, watch_launches
+from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
 
 
 @triton.jit

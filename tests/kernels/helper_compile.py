@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.runtime.jit import MockTensor
 
 from tiletune.kernels import helpers
-from tiletune.tuner.compiling import Target, aim_at
+from tiletune.tuner.compile.compiler import Target, aim_at
 
 TARGETS = {"sm_90": Target("cuda", 90, 32), "sm_80": Target("cuda", 80, 32), "gfx942": Target("hip", "gfx942", 64)}
 

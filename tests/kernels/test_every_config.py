@@ -11,8 +11,8 @@ from tiletune.kernels.attention.tuning import ATTENTION
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
 from tiletune.kernels.routing.tuning import ROUTING
 from tiletune.kernels.swiglu.tuning import SWIGLU
-from tiletune.tuner.checking import find_difference
-from tiletune.tuner.inputs import copy_inputs
+from tiletune.tuner.checking.copies import copy_inputs
+from tiletune.tuner.checking.outputs import find_difference
 
 # Tokens, experts and picks. Between them they allow every config that any shape does.
 SIZES = [

@@ -13,7 +13,7 @@ from tests.kernels.products import LAYOUT, SAMPLED, Product, assert_matches
 from tiletune.kernels.routing import compute_expt_data, routing, routing_from_bitmatrix
 from tiletune.kernels.routing.request import logits_request, picks_request
 from tiletune.kernels.swiglu import FlexCtx, InFlexData, OutFlexData, PrecisionConfig, swiglu
-from tiletune.tuner.nests import tensors
+from tiletune.tuner.checking.tensors import tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

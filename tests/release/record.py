@@ -12,16 +12,16 @@ from unittest import mock
 
 from tests.records import BUILD, DEFAULT, H100, H200, finals, timed
 from tests.release import interface
+from tiletune.backends.http import Remote
 from tiletune.core.archive import Form
 from tiletune.core.axes import Axis
 from tiletune.core.errors import Unavailable
 from tiletune.core.jobs import JobRequest, Offer
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.misses import Miss
 from tiletune.core.records import AGAINST_DEFAULT, Problem, Run, Status, Trial
-from tiletune.core.spec import KernelSpec
 from tiletune.store import Store
-from tiletune.store.exports import Selection
-from tiletune.tuner.remote import Remote
+from tiletune.store.transfer.exports import Selection
 
 URL = "http://127.0.0.1:8720"
 SPEC = KernelSpec(
@@ -71,7 +71,7 @@ def exported(store, form):
 def _leave_uploads(token, data_home):
     stop = threading.Event()
     stop.set()
-    down = mock.patch("tiletune.client.service.call", side_effect=Unavailable("down"))
+    down = mock.patch("tiletune.client.winners.http.call", side_effect=Unavailable("down"))
     with down, mock.patch.dict(os.environ, XDG_DATA_HOME=str(data_home)):
         remote = Remote(URL, stop)
         remote.add_trials(problem(1600), RUN, [timed({"BLOCK": 7}, 2.0), timed(DEFAULT, 3.0)], token=token)

@@ -14,10 +14,10 @@ from tests.release import record
 from tests.release.interface import ask
 from tests.release.saved import FOLDER, saved
 from tiletune.api.app import create_app
-from tiletune.core import archive, wire
+from tiletune.backends.http import Remote
+from tiletune.core import archive, codec
 from tiletune.core.archive import Form
 from tiletune.store import Store
-from tiletune.tuner.remote import Remote
 
 DIGESTS = [
     "SELECT slot FROM problems",
@@ -76,12 +76,12 @@ def test_the_same_records_get_the_released_digests(released, store):
 
 def test_a_released_outbox_is_found_and_delivered(released, monkeypatch):
     def call(url, method, route, body, timeout):
-        answer = ask(service, method, route, content=wire.dumps(body), headers={"Content-Type": "application/json"})
+        answer = ask(service, method, route, content=codec.dumps(body), headers={"Content-Type": "application/json"})
         statuses.append(answer.status_code)
         return answer.json()
 
     service, statuses = create_app(released, {}), []
-    monkeypatch.setattr("tiletune.client.service.call", call)
+    monkeypatch.setattr("tiletune.client.winners.http.call", call)
     shutil.copytree(FOLDER / "data_home", os.environ["XDG_DATA_HOME"])
     released.queue.extend_leases(600)
     with contextlib.closing(Remote(record.URL, threading.Event())):

@@ -1,0 +1,77 @@
+"""The routes that workers call: `core.results.Dispatcher` over HTTP. Any request may be repeated."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Body
+from fastapi.concurrency import run_in_threadpool
+
+from tiletune.api.state import Service
+from tiletune.core import limits
+from tiletune.core.backend import History
+from tiletune.core.jobs import Lease, Offer
+from tiletune.core.records import Finals, Problem, Run, Trial, Winner
+from tiletune.core.values import LONGEST_TEXT, Config
+from tiletune.store.results.trials import hinting_winners
+
+router = APIRouter(prefix="/v1/work", tags=["workers"])
+
+Text = Annotated[str, Body(embed=True, max_length=LONGEST_TEXT)]
+TheProblem = Annotated[Problem, Body(embed=True)]
+
+
+@router.post("/enrol")
+def enrol(service: Service, offer: Annotated[Offer, Body(embed=True)]) -> None:
+    service.store.enrol(offer)
+
+
+@router.post("/leave")
+def leave(service: Service, worker: Text) -> None:
+    service.store.leave(worker)
+
+
+@router.post("/claim")
+def claim(service: Service, worker: Text) -> Lease | None:
+    service.upkeep.excuse_silence()
+    return service.store.claim(worker)
+
+
+@router.post("/renew")
+def renew(service: Service, token: Text) -> bool:
+    return service.store.renew(token)
+
+
+@router.post("/finish")
+def finish(service: Service, token: Text, error: Annotated[str | None, Body()] = None) -> None:
+    service.store.finish(token, error)
+
+
+@router.post("/history")
+def history(service: Service, problem: TheProblem) -> History:
+    return service.store.history(problem)
+
+
+@router.post("/hints")
+async def hints(service: Service, problem: TheProblem) -> list[Config]:
+    limits.check_problem(problem)
+    neighbours = hinting_winners((await service.current_view()).catalog, problem)
+    return await run_in_threadpool(service.store.best_configs_of, neighbours)
+
+
+@router.post("/trials")
+def add_trials(
+    service: Service,
+    token: Text,
+    problem: Problem,
+    run: Run,
+    trials: Annotated[list[Trial], Body(max_length=limits.MOST_TRIALS)],
+) -> None:
+    service.store.add_trials(problem, run, trials, token=token)
+
+
+@router.post("/finals")
+async def add_finals(
+    service: Service, token: Text, problem: Problem, run: Run, finals: Finals, outdated: Annotated[list[str], Body()]
+) -> Winner | None:
+    winner = await run_in_threadpool(service.store.add_finals, problem, run, finals, outdated, token=token)
+    await service.current_view()
+    return winner

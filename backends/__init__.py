@@ -1,0 +1,1 @@
+"""Where the commands and workers keep results: a database, or a service."""

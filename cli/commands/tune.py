@@ -1,0 +1,155 @@
+"""`tiletune tune`."""
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tiletune.cli import machine, options
+from tiletune.cli.output import say
+from tiletune.cli.shape_files import read_shapes
+from tiletune.cli.tune_report import Failure, Report, Work
+from tiletune.client.registry import Declared, is_for_workers
+from tiletune.client.tunable import Tunable
+from tiletune.core import grids
+from tiletune.core.errors import BadInput, NotFound, TiletuneError, Unavailable
+from tiletune.core.names import full_name
+from tiletune.core.values import Config, canonical
+from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.recording.entries import Recorded
+from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES
+from tiletune.tuner.shapes import valid_shape
+
+if TYPE_CHECKING:
+    from tiletune.tuner.sweep.sweep import Options
+    from tiletune.tuner.tuner import Tuner
+
+
+def tune(
+    kernel: Annotated[
+        str | None, typer.Argument(metavar="[KERNEL]", help="May be left out with --suite. With --run, the command.")
+    ] = None,
+    axes: Annotated[list[str] | None, typer.Argument(metavar="[AXIS=V[,V...]]...")] = None,
+    run: Annotated[
+        bool, typer.Option("--run", help="Tune what a program launches: tiletune tune --run -- python app.py")
+    ] = False,
+    shapes: Annotated[Path | None, typer.Option(help="A CSV or JSON file of shapes.")] = None,
+    suite: Annotated[str | None, typer.Option(help="A named set of shapes; `tiletune kernels` lists them.")] = None,
+    strategy: Annotated[str, typer.Option(help=f"One of {', '.join(STRATEGIES)}.")] = DEFAULT_STRATEGY,
+    budget: Annotated[
+        int | None,
+        typer.Option(help="Configs per shape, earlier trials included. Default: 128, or 64 near a tuned shape."),
+    ] = None,
+    seconds: Annotated[float | None, typer.Option(help="Time for the search of each shape.")] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Seeds the search and the inputs.")] = 0,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Measure again what is stored already.")] = False,
+    gpu: Annotated[int, typer.Option(min=0, help="Which GPU to tune on.")] = 0,
+    trial_seconds: options.TrialSeconds = options.TRIAL_SECONDS,
+    modules: options.Modules = None,
+    db: options.Database = None,
+    as_json: options.Json = False,
+) -> None:
+    """Tune shapes here and now."""
+    if run and (kernel is None or shapes or suite):
+        raise BadInput("--run takes a command, and no --shapes or --suite: tiletune tune --run -- python app.py")
+    machine.require_libraries()
+    start_fork_server()  # It imports torch while this process does.
+
+    from tiletune.cli.program import record_program
+    from tiletune.tuner.compile.pool import CompilePool
+    from tiletune.tuner.sweep.sweep import Options
+    from tiletune.tuner.tuner import Tuner
+
+    settings, modules = Options(strategy, budget, seconds, seed, fresh), modules or []
+    given, report = options.assignments(None if run else axes), Report()
+    store = machine.open_for_writing(db, shares_faults=True)
+
+    with (
+        contextlib.closing(CompilePool(modules, trial_seconds)) as pool,
+        contextlib.closing(Tuner(store, pool, modules, gpu, trial_seconds)) as tuner,
+        tempfile.TemporaryDirectory(prefix="tiletune-", ignore_cleanup_errors=True) as folder,
+    ):
+        gpus, kernels = machine.count_gpus(tuner), machine.load_quietly(modules)
+        if run:
+            tune_now = functools.partial(_tune_now, tuner, settings)
+            work = record_program([kernel or "", *(axes or ())], Path(folder), kernels, report, as_json, tune_now)
+        else:
+            work = _work(tuner, kernels, kernel, given, shapes, suite and machine.suite_here(suite, gpus))
+            for each, shape in work:
+                tuner.check_fits(each, shape)
+        try:
+            _tune_all(tuner, work, settings, report)
+        except KeyboardInterrupt:
+            say("Interrupted. The finished trials are stored; run the same command to go on.")
+            raise
+        finally:
+            with contextlib.suppress(Unavailable):  # The shapes that it cost are reported below.
+                machine.share_winners(store, tuner.machine.device)
+
+    report.show(tuner.machine.device.name, as_json)
+    if report.exit_code:
+        raise typer.Exit(report.exit_code)
+
+
+def _work(
+    tuner: "Tuner",
+    tunables: Mapping[str, Declared],
+    kernel: str | None,
+    given: dict[str, str],
+    file: Path | None,
+    suite: str | None,
+) -> list[Work]:
+    """Axes on the command line complete, or replace, those of a file or suite."""
+    if kernel is None and (suite is None or file is not None):
+        names = ", ".join(name for name, each in tunables.items() if is_for_workers(each))
+        raise BadInput(f"name a kernel ({names}), a suite with --suite, or a program with --run")
+    try:
+        chosen = [tunables[full_name(kernel, tunables)]] if kernel else list(tunables.values())
+    except NotFound as error:
+        raise NotFound(f"{error}; for one of your own, name its module with --kernels") from error
+    suites = sorted({name for tunable in chosen for name in tunable.suites})
+    if suite is not None and suite not in suites:
+        raise BadInput(f"unknown suite {suite!r}; known suites: {', '.join(suites) or 'none'}")
+
+    work: dict[tuple[str, str], Work] = {}
+    for tunable in chosen:
+        bases = list(grids.expand(tunable.suites.get(suite, ()))) if suite else []
+        bases += read_shapes(file, tunable.spec, given) if file else []
+        for base in bases if suite or file else [{}]:
+            for values in grids.expand([options.value_lists(given, tunable.spec)]):
+                asked = {**base, **values}
+                shape = (
+                    valid_shape(tunable, asked)
+                    if isinstance(tunable, Tunable)
+                    else tuner.workload_shape(tunable, asked)
+                )
+                work.setdefault((tunable.name, canonical(shape)), (tunable, shape))
+    return list(work.values())
+
+
+def _tune_now(tuner: "Tuner", settings: "Options", recorded: Recorded) -> Config | None:
+    """Whatever goes wrong here is reported when the launch is tuned again, after the program has ended."""
+    say(f"The program reads the best_config of {recorded.name}, so it waits while that launch is tuned.")
+    try:
+        return tuner.tune(recorded, recorded.launches[0][0], settings).winner.config
+    except TiletuneError:
+        return None
+    finally:
+        tuner.rest()
+
+
+def _tune_all(tuner: "Tuner", work: list[Work], settings: "Options", report: Report) -> None:
+    from tiletune.cli.progress import ProgressBar
+
+    report.kernels = {kernel.name for kernel, _ in work}
+    with ProgressBar(len(work)) as bar:
+        for kernel, shape in work:
+            bar.begin(report.title(kernel.spec, shape))
+            try:
+                report.results.append((kernel.spec, tuner.tune(kernel, shape, settings, bar)))
+            except TiletuneError as error:
+                report.failures.append(Failure(kernel.name, shape, error))

@@ -1,0 +1,1 @@
+"""The `autotune` decorator. Start at `autotuner`, the object that programs launch."""

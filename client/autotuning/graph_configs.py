@@ -1,0 +1,131 @@
+"""Which config a compiled graph holds, and for which sizes it may keep it.
+
+A dynamic size is looked up at the value that it has in the traced call. A guard on each bucket would soon exhaust
+torch's recompile limit, so a graph is tied to a size only where its config cannot be trusted at others.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tiletune.client import runtime
+from tiletune.client.autotuning.kernel import Decorated
+from tiletune.client.autotuning.launch import Launch, Survivor
+from tiletune.client.autotuning.serving import Candidates
+from tiletune.client.device import probe
+from tiletune.client.fallbacks import failures_of
+from tiletune.compat.errors import is_refusal
+
+
+class Pick(NamedTuple):
+    position: int
+    """Among the surviving configs."""
+    config: Any
+    """With the heuristics' values."""
+    sizes: tuple[tuple[str, int | float], ...]
+    """The keys and axes that must keep these values."""
+
+
+def pick(kernel: Decorated, survivors: Sequence[Any], arguments: dict[str, Any]) -> Pick:
+    if not survivors:
+        raise ValueError(f"the pruning function of {kernel.name} left no config")
+    with torch.utils._python_dispatch._disable_current_modes():
+        known = {name: known_value(value) for name, value in arguments.items()}
+        traced = known | {name: _faked(each) for name, each in arguments.items() if isinstance(each, torch.Tensor)}
+        launch = Launch(kernel, (), known, survivors)
+        chosen, names = _choose(launch, traced, arguments)
+        config = _completed(kernel, traced, chosen.config)
+        sizes = tuple((name, known[name] if name in kernel.keys else kernel.extras.axes[name](known)) for name in names)
+    return Pick(next(index for index, each in enumerate(survivors) if each is chosen.config), config, sizes)
+
+
+def known_value(value: Any) -> Any:
+    """The value in the traced call, read without a guard. A tensor has no data."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return 1 if value.node.hint is None else value.node.hint  # None for a size that depends on data.
+    if isinstance(value, torch.Tensor):
+        layout = known_value(value.shape), known_value(value.stride())
+        return torch.empty_strided(*layout, dtype=value.dtype, device="meta")
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(map(known_value, value))
+    return value
+
+
+def _choose(launch: Launch, traced: dict[str, Any], symbolic: dict[str, Any]) -> tuple[Survivor, list[str]]:
+    """Inductor has no other config to fall back on, so each is compiled on trial."""
+    kernel, default, tried = launch.kernel, launch.searched[0], list[tuple[Survivor, list[str]]]()
+    for each in (candidates := Candidates(launch)):
+        is_tuned = candidates.is_winner and each.values != default.values
+        names = _sizes_to_keep(launch, each, is_tuned, symbolic)
+        if is_tuned and names and not _may_compile_again(names, symbolic):
+            continue
+        if each.values != default.values and _has_dropped_options(kernel, each.config):
+            tried.insert(0, (each, names))
+        elif reason := len(launch.survivors) > 1 and _refusal(launch, _completed(kernel, traced, each.config)):
+            candidates.refuse(each, reason)
+            tried.append((each, names))
+        else:
+            return each, names
+    return tried[0]  # If Triton refuses all, Inductor reports this one's error.
+
+
+def _sizes_to_keep(launch: Launch, survivor: Survivor, is_tuned: bool, symbolic: dict[str, Any]) -> list[str]:
+    kernel, device = launch.kernel, probe()
+    keys = [key for key in kernel.keys if isinstance(symbolic.get(key), torch.SymInt | torch.SymFloat)]
+    if runtime.settled.has_faults(kernel, device):
+        shelf = runtime.settled.shelf(kernel, launch.shape, device)
+        faults, code = shelf.faults, kernel.build.code
+        is_doubted = faults.disputes(kernel.name, device, code) or faults.of(
+            kernel.name, survivor.values, device, [code]
+        )
+        if (is_tuned and is_doubted) or failures_of(kernel, survivor.values, device, shelf):
+            return [*keys, *(kernel.extras.axes if any(map(_is_dynamic, symbolic.values())) else ())]
+    return [key for key in keys if key not in kernel.extras.ranged] if is_tuned else []
+
+
+def _may_compile_again(names: Sequence[str], symbolic: dict[str, Any]) -> bool:
+    """A size that depends on data cannot be guarded. Half of torch's limit is left to the program."""
+    if any(name in symbolic and symbolic[name].node.hint is None for name in names):
+        return False
+    compiled_before = getattr(torch._guards.CompileContext.current_compile_id(), "frame_compile_id", None) or 0
+    return bool(compiled_before < torch._dynamo.config.recompile_limit // 2)
+
+
+def _is_dynamic(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return any(map(_is_dynamic, value.shape))
+    return isinstance(value, torch.SymInt | torch.SymFloat) or (
+        isinstance(value, tuple) and any(map(_is_dynamic, value))
+    )
+
+
+def _has_dropped_options(kernel: Decorated, config: Any) -> bool:
+    """Inductor compiles without `maxnreg`, `num_ctas` and the like, which gives a binary that nobody has checked."""
+    kept = {"num_warps", "num_stages", *kernel.parameters, *(config.kwargs if torch.version.hip else ())}
+    return any(name not in kept and (name, value) != ("num_ctas", 1) for name, value in config.all_kwargs().items())
+
+
+def _completed(kernel: Decorated, arguments: dict[str, Any], config: Any) -> Any:
+    completed = copy.copy(config)
+    completed.kwargs = config.kwargs | kernel.compute(arguments | config.all_kwargs())
+    return completed
+
+
+def _faked(tensor: torch.Tensor) -> torch.Tensor:
+    """With known sizes too, but heuristics may ask it for its device, or whether it needs a gradient."""
+    layout = known_value(tensor.shape), known_value(tensor.stride())
+    with torch._subclasses.FakeTensorMode():
+        return torch.empty_strided(
+            *layout, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad
+        )
+
+
+def _refusal(launch: Launch, config: Any) -> str | None:
+    try:
+        binary = launch.kernel.function.run(**(launch.kwargs | config.all_kwargs() | {"grid": (1,), "warmup": True}))
+        needed, limit = binary.metadata.shared, probe().shared_memory
+    except Exception as error:
+        return str(error) if is_refusal(error) else None
+    return f"it needs {needed} bytes of shared memory, and the device has {limit}" if limit and needed > limit else None

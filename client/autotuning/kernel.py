@@ -1,0 +1,235 @@
+"""What `autotune`'s arguments say of a kernel: its name, axes, build, configs and checks."""
+
+import dataclasses
+import hashlib
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from tiletune.client.autotuning import dtypes, space
+from tiletune.client.autotuning.functions import digest_of
+from tiletune.compat.compiler_settings import build_of
+from tiletune.core import grids
+from tiletune.core.axes import Axis
+from tiletune.core.caching import cached
+from tiletune.core.code_hash.digest import HashedCode, code_hash, hashed_code
+from tiletune.core.errors import BadInput
+from tiletune.core.kernel_spec import LOOKUP_PARAMETERS, KernelSpec
+from tiletune.core.limits import check_name
+from tiletune.core.records import AGAINST_DEFAULT, Build, Fault
+from tiletune.core.values import Config, Shape, canonical
+
+Arguments = dict[str, Any]
+"""A launch's arguments by name."""
+
+_TAKEN = LOOKUP_PARAMETERS | {dtypes.DTYPE.name, dtypes.OTHER_DTYPES.name}
+# Raised whenever the tuner's checks change, so that it does not rely on the verdicts of earlier ones.
+_CHECK_REVISION = 2
+
+
+@dataclass(frozen=True)
+class Extras:
+    """The arguments of `autotune` that Triton's does not have."""
+
+    name: str | None = None
+    ranged: Sequence[str] = ()
+    axes: Mapping[str, Callable[[Arguments], Any]] = dataclasses.field(default_factory=dict)
+    default: Any = None
+    reference: Callable[[Arguments], Any] | None = None
+    compare: Mapping[str, Callable[..., Any] | None] = dataclasses.field(default_factory=dict)
+    atol: float | None = None
+    rtol: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.ranged, str):
+            raise BadInput(f"`ranged` must be a list of names, such as [{self.ranged!r}]")
+        if not isinstance(self.axes, Mapping) or not all(map(callable, self.axes.values())):
+            raise BadInput("`axes` must map names to functions of the kernel's arguments")
+        if self.reference is not None and not callable(self.reference):
+            raise BadInput("`reference` must be a function of the kernel's arguments")
+        if not isinstance(self.compare, Mapping) or not all(f is None or callable(f) for f in self.compare.values()):
+            raise BadInput("`compare` must map arguments to functions of a tensor, or to None")
+        for what, value in (("atol", self.atol), ("rtol", self.rtol)):
+            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
+                raise BadInput(f"`{what}` must be a number of at least 0, not {value!r:.60}")
+
+
+class Decorated:
+    """`autotuner` is the object that programs launch, and `inner` what it decorates.
+
+    Its `configs` are read anew, as libraries replace them.
+    """
+
+    suites: Mapping[str, Sequence[grids.Grid]] = MappingProxyType({})
+
+    def __init__(self, autotuner: Any, inner: Any, extras: Extras, default_config: Any) -> None:
+        self.autotuner, self.extras, self.default_config = autotuner, extras, default_config
+        self.workload: Callable[..., Any] | None = None
+        self.heuristics, self.function = _unwrap(inner)
+        self.computed = {name for name, _ in self.heuristics}
+        self.module = _module_of(self.function.fn)
+        self.name = default_name(self.function.fn) if extras.name is None else extras.name
+        check_name("a kernel's name", self.name)
+        self.parameters = inspect.signature(self.function.fn).parameters
+        if any(each.kind is each.VAR_POSITIONAL for each in self.parameters.values()):
+            raise BadInput(f"kernel {self.name!r} takes *args, which tiletune cannot replay; pass them as one tuple")
+        self.variables = [name for name, each in self.parameters.items() if "constexpr" not in str(each.annotation)]
+        self.defaults = {name: p.default for name, p in self.parameters.items() if p.default is not p.empty}
+
+        # A key that the config or a heuristic supplies is never among a launch's arguments.
+        supplied = self.computed.union(*(config.all_kwargs() for config in autotuner.configs))
+        keys = [key for key in dict.fromkeys(autotuner.keys) if key in self.parameters and key not in supplied]
+        self.keys = {key: f"{key}_" if key in _TAKEN else key for key in keys}
+        """Each key's axis."""
+        self.by_value = [*keys, *(name for name in self.parameters if name not in {*keys, *self.variables, *supplied})]
+        """The arguments whose values may call for another config. A constant may be a function, for one."""
+        self._listed_keys = list(autotuner.keys)
+        self._code: HashedCode | None = None
+        if strays := [name for name in extras.ranged if name not in keys]:
+            raise BadInput(f"`ranged` of kernel {self.name!r} names {strays[0]!r}, which is not among its keys: {keys}")
+        if strays := [name for name in extras.compare if name not in self.parameters]:
+            raise BadInput(f"`compare` of kernel {self.name!r} names {strays[0]!r}, which is not an argument")
+        axes = [_ranged(axis) if key in extras.ranged else Axis(axis, "any") for key, axis in self.keys.items()]
+        self.spec = KernelSpec(self.name, (*axes, *map(_ranged, extras.axes), dtypes.DTYPE, dtypes.OTHER_DTYPES))
+
+    def is_outdated(self, inner: Any) -> bool:
+        """Whether the autotuner has been given another function, other heuristics or other keys."""
+        heuristics, function = _unwrap(inner)
+        return function is not self.function or (heuristics, list(self.autotuner.keys)) != (
+            self.heuristics,
+            self._listed_keys,
+        )
+
+    @property
+    def build(self) -> Build:
+        if self._code is None or self._code.is_stale():
+            heuristics = [function for _, function in self.heuristics]
+            self._code = hashed_code(self.function, *heuristics, undecorated=self.function.fn)
+        hooks = self._hooks()
+        return build_of(_digest([self._code.digest, hooks]) if hooks else self._code.digest)
+
+    @property
+    def check_source(self) -> str:
+        """Changes with what judges a config."""
+        return self._judge if self.extras.reference else self._judge + _digest(self.default({}))
+
+    def stands_by(self, fault: Fault) -> bool:
+        """Whether the fault was found with today's reference and tolerance."""
+        return fault.check.startswith(self._judge)
+
+    @property
+    def space(self) -> list[grids.Grid]:
+        return [{name: [value] for name, value in each.items()} for each in self.configs({})]
+
+    def configs(self, shape: Shape) -> list[Config]:
+        """The default first. A pruning function needs a launch's arguments, so it has no say here."""
+        listed = self.autotuner.configs
+        return self.values_of_all(sorted(listed, key=lambda each: each is not self.default_config))
+
+    def values_of(self, config: Any) -> Config:
+        return self.values_of_all([config])[0]
+
+    def values_of_all(self, configs: Iterable[Any]) -> list[Config]:
+        """The build covers the hooks of the listed configs. Any other hook is named among the values."""
+        described = [(space.values_of(each, self.computed), _hook_of(each)) for each in configs]
+        if not any(hook for _, hook in described) and not any(each.pre_hook for each in self.autotuner.configs):
+            return [values for values, _ in described]
+        usual = self._listed_hooks()
+        return [
+            values if hook == usual.get(canonical(values)) else values | {"pre_hook": hook}
+            for values, hook in described
+        ]
+
+    def compute(self, given: Arguments) -> Arguments:
+        """The values of the heuristics under the decorator."""
+        values: Arguments = {}
+        for name, heuristic in self.heuristics:
+            values[name] = heuristic(given | values)
+        return values
+
+    def allows(self, config: Config, shape: Shape) -> bool:
+        return config in self.configs(shape)
+
+    def default(self, shape: Shape) -> Config:
+        listed = self.autotuner.configs
+        return self.values_of(next((each for each in listed if each is self.default_config), listed[0]))
+
+    def shape_of(self, arguments: Arguments) -> Shape:
+        shape: Shape = {}
+        for key, axis in self.keys.items():
+            value = arguments.get(key)
+            shape[axis] = self._size(axis, value) if key in self.extras.ranged else _fixed(value)
+        for axis, measure in self.extras.axes.items():
+            shape[axis] = self._size(axis, measure(arguments))
+        return self.spec.shape(shape | dtypes.dtype_axes(arguments, self.variables))
+
+    @cached
+    def _judge(self) -> str:
+        extras = self.extras
+        code = code_hash(extras.reference, *extras.compare.values())
+        digest = _digest([code, sorted(extras.compare), extras.atol, extras.rtol])
+        return f"{'' if extras.reference else AGAINST_DEFAULT}{digest}/{_CHECK_REVISION}/"
+
+    def _hooks(self) -> list[Any]:
+        """A hook that all configs share is named alone, so that adding a config keeps the build."""
+        hooks = {_hook_of(each) for each in self.autotuner.configs}
+        if len(hooks) == 1:
+            return list(filter(None, hooks))
+        return sorted((values, hook) for values, hook in self._listed_hooks().items() if hook)
+
+    def _listed_hooks(self) -> dict[str, str | None]:
+        """Of configs with equal values, the first one's."""
+        listed = reversed(self.autotuner.configs)
+        return {canonical(space.values_of(each, self.computed)): _hook_of(each) for each in listed}
+
+    def _size(self, axis: str, value: Any) -> int:
+        value = getattr(value, "value", value)  # A constexpr.
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            raise BadInput(
+                f"axis {axis!r} of kernel {self.name!r} is ranged, so it must be a number, not {value!r:.60}"
+            )
+        return int(min(max(1, math.ceil(float(value))), self.spec.axis(axis).maximum))
+
+
+def default_name(function: Callable[..., Any]) -> str:
+    return space.shortened(f"{_module_of(function)}.{function.__qualname__}".replace(".<locals>", ""))
+
+
+def _module_of(function: Callable[..., Any]) -> str:
+    is_script = function.__module__ in ("__main__", "__mp_main__", None)
+    return Path(function.__code__.co_filename).stem if is_script else function.__module__
+
+
+def _unwrap(inner: Any) -> tuple[list[tuple[str, Callable[[Arguments], Any]]], Any]:
+    """The heuristics under the decorator, outermost first, and the `triton.jit` function under them."""
+    from triton.runtime.autotuner import Heuristics
+
+    heuristics = []
+    while type(inner) is Heuristics:
+        heuristics += inner.values.items()
+        inner = inner.fn
+    if not inspect.isfunction(getattr(inner, "fn", None)):
+        raise BadInput("only triton.heuristics may stand between autotune and triton.jit")
+    return heuristics, inner
+
+
+def _hook_of(config: Any) -> str | None:
+    return None if config.pre_hook is None else digest_of(config.pre_hook)
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(canonical(facts).encode()).hexdigest()[:16]
+
+
+def _ranged(name: str) -> Axis:
+    return Axis(name, ranged=True, bucketed=True)
+
+
+def _fixed(value: Any) -> object:
+    scalar = space.as_scalar(value)
+    return "none" if scalar is None else scalar

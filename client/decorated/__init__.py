@@ -1,1 +1,0 @@
-"""Kernels under `autotune`. Only `kernel` and `tracing` import triton or torch on import."""

@@ -1,0 +1,118 @@
+"""Reports misses to the service from a background thread. No failure here reaches the program."""
+
+import atexit
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Hashable
+
+from tiletune.client.notices import log
+from tiletune.client.winners import http
+from tiletune.core.errors import Unavailable
+from tiletune.core.limits import MOST_MISSES
+from tiletune.core.misses import Miss
+
+MOST_PENDING = 1000
+MOST_REMEMBERED = 16384
+GATHER_SECONDS = 1.0
+LONGEST_PAUSE_SECONDS = 300.0
+EXIT_SECONDS = 1.0
+_REQUEST_SECONDS = 30.0
+
+
+class _Reporter:
+    def __init__(self, url: str) -> None:
+        self._url, self._lock, self._hurry = url, threading.Lock(), threading.Event()
+        self._pending: dict[Hashable, Miss] = {}
+        self._thread: threading.Thread | None = None
+        self.is_failing = False
+        self.reported: set[Hashable] = set()
+        # A child of multiprocessing ends without running atexit's functions.
+        if utilities := sys.modules.get("multiprocessing.util"):
+            utilities.Finalize(None, self.flush, exitpriority=0)
+
+    def add(self, key: Hashable, miss: Miss) -> None:
+        with self._lock:
+            if key in self.reported or len(self._pending) >= MOST_PENDING:
+                return
+            if len(self.reported) >= MOST_REMEMBERED:
+                self.reported.clear()
+            self.reported.add(key)
+            self._pending[key] = miss
+            if self._thread is None:
+                thread = threading.Thread(target=self._send_all, name="tiletune-misses", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:  # The process is exiting, or may have no more threads.
+                    return
+                self._thread = thread
+
+    def flush(self) -> None:
+        """A service that has been failing is not waited for."""
+        if (thread := self._thread) is not None and not self.is_failing and not self._hurry.is_set():
+            self._hurry.set()
+            thread.join(EXIT_SECONDS)
+
+    def _send_all(self) -> None:
+        pause = GATHER_SECONDS
+        while True:
+            if self._hurry.wait(pause) and self.is_failing:
+                return
+            with self._lock:
+                batch = dict(itertools.islice(self._pending.items(), MOST_MISSES))
+            self.is_failing = not self._send(list(batch.values()))
+            pause = min(4 * max(pause, GATHER_SECONDS), LONGEST_PAUSE_SECONDS) if self.is_failing else 0
+            with self._lock:
+                for key in () if self.is_failing else batch:
+                    del self._pending[key]
+                if not self._pending:
+                    self._thread = None
+                    return
+
+    def _send(self, batch: list[Miss]) -> bool:
+        """False if it is worth sending again."""
+        try:
+            http.call(self._url, "POST", "/v1/misses", {"misses": batch}, _REQUEST_SECONDS)
+        except Exception as error:
+            log.debug("tiletune could not report %d misses: %s", len(batch), error)
+            return not isinstance(error, Unavailable)
+        return True
+
+
+_reporters: dict[str, _Reporter] = {}
+
+
+def report(url: str | None, bucket: str, miss: Miss) -> None:
+    """Returns at once. A process reports a bucket once, until `forget` is called."""
+    if url and are_reported():
+        _reporter(url).add((miss.kernel, miss.device, miss.build, bucket), miss)
+
+
+def are_reported() -> bool:
+    return os.environ.get("TILETUNE_REPORT_MISSES", "").lower() not in ("0", "false", "no", "off")
+
+
+def expect_failure(url: str) -> None:
+    """The program has waited for this service once, so its exit does not, unless a report gets through first."""
+    _reporter(url).is_failing = True
+
+
+def _reporter(url: str) -> _Reporter:
+    return _reporters.get(url) or _reporters.setdefault(url, _Reporter(url))
+
+
+def forget() -> None:
+    for reporter in list(_reporters.values()):
+        reporter.reported.clear()
+
+
+@atexit.register
+def flush() -> None:
+    for reporter in list(_reporters.values()):
+        reporter.flush()
+
+
+if hasattr(os, "register_at_fork"):
+    # A child has none of the threads, and what is pending is its parent's to send.
+    os.register_at_fork(after_in_child=_reporters.clear)

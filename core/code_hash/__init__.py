@@ -1,0 +1,1 @@
+"""Hashes a function with all that it reaches. Start at `digest`."""

@@ -1,0 +1,93 @@
+"""The tables of jobs, misses and workers. A change here needs a revision in `migrations`."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import JSON, ForeignKey, Index, false, text
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from tiletune.store.db.models import Base, DeviceRow, RunRow
+
+_OPEN = text("state IN ('queued', 'running')")
+
+
+class JobRow(Base):
+    __tablename__ = "jobs"
+    __table_args__ = (Index("uq_jobs_request", "request", unique=True, sqlite_where=_OPEN, postgresql_where=_OPEN),)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    request: Mapped[str]
+    """A hash of what was asked, so that identical open requests are one job."""
+    kernel: Mapped[str]
+    device: Mapped[str]
+    device_key: Mapped[str]
+    triton: Mapped[str] = mapped_column(server_default="")
+    source: Mapped[str] = mapped_column(server_default="")
+    """Empty, like `triton`, if any build will do."""
+    shapes: Mapped[list[dict[str, Any]]] = mapped_column(JSON)
+    budget: Mapped[int | None]
+    priority: Mapped[int] = mapped_column(server_default="0")
+    from_miss: Mapped[bool] = mapped_column(server_default=false())
+    reports: Mapped[int] = mapped_column(server_default="0")
+    state: Mapped[str] = mapped_column(index=True)
+    shapes_done: Mapped[int] = mapped_column(default=0)
+    trials: Mapped[int] = mapped_column(default=0)
+    error: Mapped[str | None]
+    created_at: Mapped[datetime]
+    ended_at: Mapped[datetime | None]
+
+
+class WorkerRow(Base):
+    __tablename__ = "workers"
+
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id"), primary_key=True)
+    device_id: Mapped[int] = mapped_column(ForeignKey("devices.id"))
+    builds: Mapped[dict[str, list[str]]] = mapped_column(JSON)
+    """Each kernel's Triton version, source hash and hash of its spec."""
+    specs: Mapped[dict[str, str]] = mapped_column(JSON, deferred=True)
+    seen_at: Mapped[datetime]
+    absent_at: Mapped[datetime]
+    """When it counts as gone, unless it is heard from again."""
+
+    run: Mapped[RunRow] = relationship(lazy="joined")
+    device: Mapped[DeviceRow] = relationship(lazy="joined")
+
+
+class TaskRow(Base):
+    """A shape that an open job has yet to tune. It is deleted when it ends."""
+
+    __tablename__ = "tasks"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    job_id: Mapped[int] = mapped_column(ForeignKey("jobs.id"), index=True)
+    shape: Mapped[str]
+    attempts: Mapped[int] = mapped_column(default=0)
+    token: Mapped[str | None] = mapped_column(unique=True)
+    """None while no worker holds it."""
+    worker: Mapped[str | None] = mapped_column(unique=True)
+    lapses_at: Mapped[datetime | None] = mapped_column(index=True)
+
+    job: Mapped[JobRow] = relationship(lazy="joined", innerjoin=True)
+
+
+class MissRow(Base):
+    """A bucket that programs have missed, on one device and build."""
+
+    __tablename__ = "misses"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    kernel: Mapped[str]
+    device: Mapped[str]
+    device_key: Mapped[str]
+    triton: Mapped[str]
+    source: Mapped[str]
+    shape: Mapped[str]
+    reports: Mapped[int]
+    """Since a worker last tried it."""
+    reported_at: Mapped[datetime]
+    job_id: Mapped[int | None] = mapped_column(ForeignKey("jobs.id"), index=True)
+    """Its open job."""
+    past_jobs: Mapped[int]
+    not_before: Mapped[datetime]
+    expired: Mapped[bool]
+    """Its last job found no worker."""

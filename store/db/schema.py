@@ -1,0 +1,59 @@
+"""Applies the Alembic revisions."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection, Engine, inspect
+
+from tiletune import migrations
+from tiletune.core.errors import BadInput
+from tiletune.store.db import sqlite
+
+if TYPE_CHECKING:
+    from alembic.config import Config
+
+_FOLDER = Path(migrations.__file__).parent
+
+
+def known_revisions() -> list[str]:
+    """Oldest first. Read from the file names, as importing Alembic would slow every command down."""
+    return sorted(path.name[1:5] for path in (_FOLDER / "versions").glob("r[0-9][0-9][0-9][0-9]_*.py"))
+
+
+def alembic_config(connection: Connection) -> "Config":
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(_FOLDER).replace("%", "%%"))
+    return config
+
+
+def bring_up_to_date(engine: Engine, name: str) -> None:
+    """All of it happens in one write transaction, so processes that start together take turns."""
+    with engine.connect() as connection:
+        if _revision(connection, name) == known_revisions()[-1]:
+            return
+    from alembic import command
+
+    with engine.execution_options(writes=True).connect() as connection:  # noqa: SIM117
+        with sqlite.migrating(connection, name) if engine.name == "sqlite" else connection.begin():
+            _revision(connection, name)
+            command.upgrade(alembic_config(connection), "head")
+    engine.dispose()
+
+
+def _revision(connection: Connection, name: str) -> str | None:
+    tables = inspect(connection).get_table_names()
+    if not tables:
+        return None
+    if "alembic_version" not in tables or "trials" not in tables:
+        raise BadInput(f"the database {name} belongs to another program; name a new one with --db")
+    revision: str = connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar_one()
+    if revision < known_revisions()[0]:
+        raise BadInput(
+            f"the database {name} is from before the first release (schema {revision}) and cannot be upgraded; "
+            "name a new one with --db"
+        )
+    if revision not in known_revisions():
+        raise BadInput(f"the database {name} is from a newer release (schema {revision}); upgrade tiletune to open it")
+    return revision

@@ -1,0 +1,1 @@
+"""Jobs, misses, workers and their leases. Start at `queue`."""

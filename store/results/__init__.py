@@ -1,0 +1,1 @@
+"""Trials, faults and winners. Start at `trials`."""

@@ -1,0 +1,77 @@
+"""The kernels that the store knows."""
+
+import dataclasses
+import functools
+import json
+
+from sqlalchemy import bindparam, select
+from sqlalchemy.orm import Session
+
+from tiletune.core import limits, snapshot
+from tiletune.core.errors import unknown_kernel
+from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.values import canonical
+from tiletune.store.db import rows
+from tiletune.store.db.models import KernelRow
+
+_SPEC = select(KernelRow.spec).filter_by(name=bindparam("kernel"))
+
+
+def known(session: Session) -> dict[str, KernelSpec]:
+    """The built-in kernels are known before any worker has registered them."""
+    stored = map(parse, session.scalars(select(KernelRow.spec)))
+    return {spec.name: spec for spec in [*snapshot.shipped().kernels, *stored]}
+
+
+def registered(session: Session, kernel: str) -> KernelSpec:
+    if (text := session.connection().scalar(_SPEC, {"kernel": kernel})) is None:
+        raise unknown_kernel(kernel, session.scalars(select(KernelRow.name)))
+    return parse(text)
+
+
+def register(session: Session, spec: KernelSpec, keep_wider: bool = False) -> None:
+    """With `keep_wider`, a worker that is not upgraded yet takes no axis or value away from the others."""
+    limits.check_spec(spec)
+    if (row := session.get(KernelRow, spec.name)) is not None:
+        stored = parse(row.spec)
+        if stored == spec or (keep_wider and stored.axes != spec.axes and _covers(stored, spec)):
+            return
+    session.merge(KernelRow(name=spec.name, spec=as_text(spec)))
+    rows.raise_revision(session)
+
+
+def widen(session: Session, spec: KernelSpec) -> None:
+    """Registers an imported spec unless it would take an axis or a value away from the known one."""
+    own = known(session).get(spec.name)
+    register(session, spec if own is None or (own.axes != spec.axes and _covers(spec, own)) else own)
+    session.flush()
+
+
+def as_text(spec: KernelSpec) -> str:
+    return canonical(dataclasses.asdict(spec))
+
+
+@functools.lru_cache(limits.MOST_KERNELS)
+def digest(spec: KernelSpec) -> str:
+    return rows.digest(dataclasses.asdict(spec)["axes"])
+
+
+def _covers(wide: KernelSpec, narrow: KernelSpec) -> bool:
+    rest = {axis.name: axis for axis in wide.axes}
+    for axis in narrow.axes:
+        other = rest.pop(axis.name, None)
+        if other is None or other.maximum < axis.maximum or axis.multiple_of % other.multiple_of:
+            return False
+        if other.choices and not (axis.choices and set(axis.choices) <= set(other.choices)):
+            return False
+        if (
+            dataclasses.replace(axis, choices=other.choices, maximum=other.maximum, multiple_of=other.multiple_of)
+            != other
+        ):
+            return False
+    return all(axis.default is not None for axis in rest.values())
+
+
+@functools.lru_cache(limits.MOST_KERNELS)
+def parse(text: str) -> KernelSpec:
+    return snapshot.spec_from_json(json.loads(text))

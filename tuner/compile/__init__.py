@@ -1,0 +1,1 @@
+"""Compiles in parallel, without opening a GPU. Start at `pool`."""

@@ -1,0 +1,181 @@
+"""Checks and times configs. Lives in the measuring process, the only one that opens the GPU."""
+
+import contextlib
+import os
+import platform
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from tiletune.client.device import gpu_count, probe
+from tiletune.client.registry import load_and_hash_kernels
+from tiletune.compat.errors import is_refusal
+from tiletune.core.devices import Device
+from tiletune.core.errors import BadInput, TiletuneError
+from tiletune.core.records import Run, Status, Trial
+from tiletune.core.values import Config, Shape, canonical
+from tiletune.tuner.compile.compiler import Launches, build_driver, hash_triton, watch_launches
+from tiletune.tuner.measure import gpu_lock
+from tiletune.tuner.measure.case import Case
+from tiletune.tuner.measure.recipes import Recipe
+from tiletune.tuner.measure.recorded_case import RecordedCase
+from tiletune.tuner.measure.recorded_recipes import FromWorkload
+from tiletune.tuner.measure.timing import Uncapturable
+from tiletune.tuner.processes.child import explain
+
+
+class Machine(NamedTuple):
+    device: Device
+    run: Run
+    memory: int
+    gpus: int
+    triton: str
+
+
+class Bench:
+    def __init__(self, modules: Sequence[str], gpu: int) -> None:
+        if gpu >= max(gpu_count(), 1):
+            raise BadInput(f"there is no GPU {gpu}: this machine has {gpu_count()}; `tiletune doctor` lists them")
+        if not gpu_count():
+            os.environ["TRITON_INTERPRET"] = "1"
+        self._device = torch.device("cuda", gpu) if gpu_count() else torch.device("cpu")
+        load_and_hash_kernels(modules)
+        self._card, self._chores = "interpreter", []
+        if self._device.type == "cuda":
+            for chore in (hash_triton, build_driver):
+                self._chores.append(threading.Thread(target=chore, daemon=True))
+                self._chores[-1].start()
+            self._card = f"GPU-{torch.cuda.get_device_properties(gpu).uuid}"
+        else:
+            torch.set_num_threads(1)
+        self._monitor = gpu_lock.Monitor(self._card)
+        self._case: Case | None = None
+
+    def describe(self) -> Machine:
+        import triton
+
+        on_gpu = self._device.type == "cuda"
+        memory = (
+            torch.cuda.get_device_properties(self._device).total_memory if on_gpu else psutil.virtual_memory().total
+        )
+        toolkit = torch.version.cuda or torch.version.hip or "none"
+        run = Run(
+            self._card, gpu_lock.driver_version() or "unknown", str(torch.__version__), toolkit, host=platform.node()
+        )
+        return Machine(probe(self._device.index), run, memory, gpu_count(), triton.__version__)
+
+    def load(self, recipe: Recipe, method: str) -> None:
+        self._case, self._recipe = None, recipe
+        with self._setting_up(recipe):
+            self._case = recipe.make(self._device, method)
+        for chore in self._chores:
+            chore.join()
+
+    def compute_reference(self) -> None:
+        with self._setting_up(self._recipe):
+            try:
+                self.case.set_up()
+            except BadInput as error:
+                raise BadInput(f"{self._recipe}: {error}") from error
+
+    def launched_shape(self, recipe: FromWorkload) -> Shape:
+        with self._setting_up(recipe):
+            return recipe.launch(self._device).shape
+
+    def listed_configs(self) -> tuple[list[Config], list[Config]]:
+        assert isinstance(self.case, RecordedCase)
+        return self.case.searched, self.case.configs
+
+    def is_idle(self) -> bool:
+        assert isinstance(self.case, RecordedCase)
+        return self.case.is_idle
+
+    def is_telling(self) -> bool:
+        assert isinstance(self.case, RecordedCase)
+        return self.case.is_telling
+
+    @property
+    def case(self) -> Case:
+        assert self._case is not None
+        return self._case
+
+    def plan(self, config: Config) -> Launches:
+        # A launcher may trip over the results of the kernels that did not run; measuring will tell.
+        with watch_launches(dry=True) as seen, contextlib.suppress(Exception):
+            self.case.launch(config, *self.case.scratch)
+        torch.cuda.synchronize()
+        return seen
+
+    def try_launch(self, config: Config) -> Trial:
+        return self._attempt(config, lambda: self.case.try_launch(config))
+
+    def check(self, config: Config) -> Trial:
+        return self._attempt(config, lambda: self.case.check(config))
+
+    def measure(self, config: Config) -> Trial | None:
+        """None if the launcher cannot be captured, which may have left this process unusable."""
+        return self._time(config, lambda: self.case.search_samples(config))
+
+    def enter(self, config: Config, each_us: float) -> Trial | None:
+        """Checks a finalist and readies it for `sample`."""
+        return self._time(config, lambda: self.case.enter(config, each_us))
+
+    def sample(self, config: Config) -> float:
+        return self.case.stopwatch.sample(self.case.finalists[canonical(config)])
+
+    def disturbance(self) -> str | None:
+        return self._monitor.disturbance()
+
+    def _time(self, config: Config, take_samples: Callable[[], Sequence[float]]) -> Trial | None:
+        def checked_and_timed() -> Trial:
+            checked = self.case.check(config)
+            if checked.status is not Status.OK:
+                return checked
+            samples = tuple(take_samples())
+            return self.case.damage(config) or Trial(
+                config, Status.OK, samples, shared_memory=checked.shared_memory, disturbed=self.disturbance()
+            )
+
+        try:
+            return self._attempt(config, checked_and_timed)
+        except Uncapturable:
+            return None
+
+    def _attempt(self, config: Config, action: Callable[[], Trial]) -> Trial:
+        """Turns Triton's and torch's refusals into trials. Any other error ends this process, as a crash."""
+        from triton.compiler.errors import CompilationError
+        from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
+
+        try:
+            return action()
+        except (CompilationError, PTXASError) as error:
+            return Trial(config, Status.COMPILE_ERROR, reason=explain(error))
+        except OutOfResources as error:
+            return Trial(config, Status.TOO_LARGE, reason=explain(error))
+        except torch.OutOfMemoryError as error:
+            return Trial(config, Status.TOO_LARGE, reason=explain(error), disturbed=self.disturbance())
+        except TiletuneError as error:
+            raise RuntimeError(str(error)) from error
+        except InterpreterError as error:
+            if not is_refusal(error):
+                raise
+            return Trial(config, Status.COMPILE_ERROR, reason=explain(error))
+
+    @contextlib.contextmanager
+    def _setting_up(self, recipe: Recipe) -> Iterator[None]:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise BadInput(
+                f"{recipe} is too big for the GPU's free memory, which must hold two copies of the "
+                "inputs and the reference; tune a smaller shape, or free the GPU"
+            ) from error
+        except TiletuneError:
+            raise
+        except Exception as error:
+            raise TiletuneError(f"cannot make the inputs and reference of {recipe}: {explain(error)}") from error

@@ -1,0 +1,194 @@
+"""Drives one measuring process, and replaces it whenever a config may have harmed it."""
+
+import dataclasses
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from tiletune.core.devices import INTERPRETER, Device
+from tiletune.core.errors import TiletuneError
+from tiletune.core.records import Status, Trial
+from tiletune.core.values import Config
+from tiletune.tuner.compile.compiler import Launches, Verdict
+from tiletune.tuner.compile.pool import CompilePool
+from tiletune.tuner.measure.recipes import Recipe
+from tiletune.tuner.processes.child import START_SECONDS, CallFailed, Disposable
+
+# Runners take turns on a measuring process, which holds one shape at a time.
+_last_loaded: weakref.WeakKeyDictionary[Disposable, object] = weakref.WeakKeyDictionary()
+
+
+def commonest(reasons: Iterable[str]) -> str:
+    return "; ".join(f"{count} x {reason:.300}" for reason, count in Counter(reasons).most_common(3))
+
+
+class Runner:
+    """Runs configs on one shape. Submitted configs compile in the pool while the GPU works on earlier ones."""
+
+    def __init__(
+        self,
+        bench: Disposable,
+        pool: CompilePool,
+        device: Device,
+        recipe: Recipe,
+        seconds: float,
+        poll: Callable[[], None],
+    ) -> None:
+        self._bench, self._pool, self._device, self._seconds, self._poll = bench, pool, device, seconds, poll
+        self._recipe, self._turn = recipe, object()
+        self.method = "interpreter" if device == INTERPRETER else "graph"
+        self._waiting: list[tuple[Config, int, list[Future[Verdict]]]] = []
+        self._loaded_in: int | None = None
+        self._has_reference = False
+
+    @property
+    def pending(self) -> int:
+        return len(self._waiting)
+
+    def submit(self, config: Config) -> None:
+        launches = Launches()
+        if self.method != "interpreter":
+            self._load()
+            try:
+                launches = self._bench.call("plan", config, seconds=self._seconds)
+            except CallFailed:
+                self._loaded_in = None  # A dry run proves nothing against a config; the real one will.
+        compiles = [self._pool.submit(request) for request in launches.requests]
+        self._waiting.append((config, launches.shared_memory, compiles))
+
+    def abandon(self) -> None:
+        """Drops the configs that have not run."""
+        for _, _, compiles in self._waiting:
+            for compiling in compiles:
+                compiling.cancel()
+        self._waiting.clear()
+
+    def next_trial(self, timed: bool = True) -> Trial:
+        """Runs whichever submitted config is compiled first."""
+        self._load_reference()
+        config, refusal = self._next_compiled()
+        return refusal or self._run("measure" if timed else "check", config)
+
+    def listed_configs(self) -> tuple[list[Config], list[Config]]:
+        """Of a recorded launch: those to search, and all that it may be launched with."""
+        self._load()
+        configs: tuple[list[Config], list[Config]] = self._set_up("listed_configs")
+        return configs
+
+    def is_idle(self) -> bool:
+        """Whether a recorded launch's witness writes nothing."""
+        self._load_reference()
+        return bool(self._set_up("is_idle"))
+
+    def is_telling(self) -> bool:
+        """Whether a wrong config would show on a recorded launch."""
+        self._load_reference()
+        return bool(self._set_up("is_telling"))
+
+    def first_launchable(self, configs: Sequence[Config]) -> Config:
+        """The first that compiles, fits and runs. The next ones compile meanwhile."""
+        failures, submitted = [], 0
+        try:
+            for position in range(len(configs)):
+                for config in configs[submitted : position + self._pool.size]:
+                    self.submit(config)
+                    submitted += 1
+                config, trial = self._next_compiled(among=1)
+                if (trial := trial or self._try_launch(config)).status is Status.OK:
+                    return config
+                failures.append(f"{trial.status}: {trial.reason}")
+        finally:
+            self.abandon()
+        raise TiletuneError(f"every config tried for {self._recipe} failed ({commonest(failures)})")
+
+    def race(self, configs: Sequence[Config], each_us: float, rounds: int) -> list[Trial]:
+        """Times compiled configs in turns. Returns a trial for each, or only the trial of one that failed."""
+        self._loaded_in, method = None, self.method
+        entered = []
+        for config in configs:
+            entered.append(self._run("enter", config, each_us))
+            if entered[-1].status is not Status.OK:
+                return entered[-1:]
+            if self.method != method:
+                return self.race(configs, each_us, rounds)
+        samples: list[list[float]] = [[] for _ in configs]
+        disturbed = next((trial.disturbed for trial in entered if trial.disturbed), None)
+        for turn in range(rounds):
+            self._poll()
+            # Each round starts with another config, so that none always runs first.
+            for index in ((turn + offset) % len(configs) for offset in range(len(configs))):
+                try:
+                    samples[index].append(self._bench.call("sample", configs[index], seconds=self._seconds))
+                except CallFailed as failure:
+                    return [Trial(configs[index], failure.status, reason=failure.reason)]
+            disturbed = disturbed or self._set_up("disturbance")
+        return [
+            dataclasses.replace(trial, samples_us=tuple(times), disturbed=disturbed)
+            for trial, times in zip(entered, samples, strict=True)
+        ]
+
+    def _try_launch(self, config: Config) -> Trial:
+        self._load()
+        try:
+            trial: Trial = self._bench.call("try_launch", config, seconds=self._seconds)
+        except CallFailed as failure:
+            return Trial(config, failure.status, reason=failure.reason)
+        return trial
+
+    def _next_compiled(self, among: int | None = None) -> tuple[Config, Trial | None]:
+        while True:
+            self._poll()
+            unfinished: list[Future[Verdict]] = []
+            for position, (config, shared_memory, compiles) in enumerate(self._waiting[:among]):
+                unfinished += (running := [compiling for compiling in compiles if not compiling.done()])
+                if not running:
+                    del self._waiting[position]
+                    # Another GPU's runner may have cancelled a shared compile; the launch then does it.
+                    verdicts = [compiling.result() for compiling in compiles if not compiling.cancelled()]
+                    return config, self._refusal(config, [Verdict(Status.OK, shared_memory), *verdicts])
+            wait(unfinished, 0.2, FIRST_COMPLETED)
+
+    def _refusal(self, config: Config, verdicts: Sequence[Verdict]) -> Trial | None:
+        for verdict in verdicts:
+            if verdict.status is not Status.OK:
+                return Trial(config, verdict.status, reason=verdict.reason)
+        needed, limit = max(verdict.shared_memory for verdict in verdicts), self._device.shared_memory or 0
+        if needed > limit:
+            reason = f"it needs {needed} bytes of shared memory, and the device has {limit}"
+            return Trial(config, Status.TOO_LARGE, shared_memory=needed, reason=reason)
+        return None
+
+    def _run(self, action: str, config: Config, *arguments: Any) -> Trial:
+        self._load_reference()
+        try:
+            trial: Trial | None = self._bench.call(action, config, *arguments, seconds=self._seconds)
+        except CallFailed as failure:
+            return Trial(config, failure.status, reason=failure.reason)
+        if trial is None:
+            self._bench.discard()
+            self.method = "events"
+            return self._run(action, config, *arguments)
+        if trial.status is Status.WRONG:
+            self._loaded_in = None  # It may have written anywhere.
+        return dataclasses.replace(trial, method=self.method, cache=self._recipe.cache)
+
+    def _load(self) -> None:
+        self._bench.start()
+        if self._loaded_in != self._bench.pid or _last_loaded.get(self._bench) is not self._turn:
+            _last_loaded[self._bench] = self._turn
+            self._set_up("load", self._recipe, self.method)
+            self._loaded_in, self._has_reference = self._bench.pid, False
+
+    def _load_reference(self) -> None:
+        self._load()
+        if not self._has_reference:
+            self._set_up("compute_reference")
+            self._has_reference = True
+
+    def _set_up(self, action: str, *arguments: Any) -> Any:
+        try:
+            return self._bench.call(action, *arguments, seconds=max(START_SECONDS, self._seconds))
+        except CallFailed as failure:
+            raise TiletuneError(f"cannot set up {self._recipe}: {failure}") from failure

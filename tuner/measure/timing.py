@@ -1,0 +1,136 @@
+"""Times launches on the GPU, by replaying a graph of them, so that the host's time is left out."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tiletune.core.limits import SHORTEST_US
+from tiletune.tuner.checking.copies import copy_inputs, input_bytes, restore
+
+MOST_LAUNCHES = 128
+# An input is used again only after this many L2s of other inputs have been read.
+_ROTATION_IN_L2S = 3
+_MOST_BYTES_OF_COPIES = 2**30
+_IDLE_SECONDS = 0.5
+_WARM_UP_SECONDS = 0.03
+
+host_seconds = time.perf_counter
+
+
+class Uncapturable(Exception):
+    """The launcher does something that a graph cannot hold, such as reading a result on the host."""
+
+
+class Burst(NamedTuple):
+    """Launches that are timed together."""
+
+    run: Callable[[], object]
+    launches: int
+
+
+class Stopwatch:
+    """`method` is `graph`, `events` or `interpreter`.
+
+    With a `cold` cache each launch finds its inputs outside L2; with a `warm` one all launches share one copy.
+    Inputs that are written to are a fresh copy for each launch, restored outside the timed region.
+    """
+
+    def __init__(self, inputs: Sequence[Any], method: str, cache: str, mutates: Sequence[int] = ()) -> None:
+        self.method, self._original, self._mutates = method, inputs, mutates
+        self._flush: torch.Tensor | None = None
+        self._pool_holder: torch.cuda.CUDAGraph | None = None
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._last_busy = 0.0
+        size, copies = max(1, input_bytes(inputs)), 1
+        if method != "interpreter":
+            self._stream = torch.cuda.Stream()
+            l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+            if cache == "cold":
+                self._flush = torch.zeros(2 * l2_bytes // 4, device="cuda")
+                copies = math.ceil(_ROTATION_IN_L2S * l2_bytes / size)
+            if mutates:
+                copies = max(copies, _MOST_BYTES_OF_COPIES // size)
+        self.copies = [copy_inputs(inputs) for _ in range(max(1, min(copies, MOST_LAUNCHES)))]
+
+    def launches_for(self, microseconds: float, each_us: float) -> int:
+        """How many launches fill a sample of about this length."""
+        most = len(self.copies) if self._mutates or self.method == "interpreter" else MOST_LAUNCHES
+        return max(1, min(most, math.ceil(microseconds / each_us)))
+
+    def prepare(self, call: Callable[..., object], launches: int) -> Burst:
+        """`call` has run before, so it compiles nothing."""
+
+        def run() -> None:
+            for launch in range(launches):
+                call(*self.copies[launch % len(self.copies)])
+
+        return Burst(self._capture(run).replay if self.method == "graph" else run, launches)
+
+    def sample(self, burst: Burst) -> float:
+        return self.samples(burst, 1)[0]
+
+    def samples(self, burst: Burst, count: int) -> list[float]:
+        """Microseconds per launch."""
+        if self.method == "interpreter":
+            return [self._sample_on_host(burst) for _ in range(count)]
+        if (now := time.monotonic()) - self._last_busy > _IDLE_SECONDS:
+            while time.monotonic() < now + _WARM_UP_SECONDS:
+                self._run_untimed(burst)
+                torch.cuda.synchronize()
+        while len(self._events) < count:
+            self._events.append((_ready_event(), _ready_event()))
+        # Everything is queued behind an untimed burst, so that the GPU never waits for the host.
+        self._run_untimed(burst)
+        for start, end in self._events[:count]:
+            self._reset(burst)
+            if self._flush is not None:
+                self._flush.sum()  # Read, not written: evicting dirty lines would slow the launches down.
+            start.record()
+            burst.run()
+            end.record()
+        torch.cuda.synchronize()
+        self._last_busy = time.monotonic()
+        return [max(start.elapsed_time(end) * 1e3 / burst.launches, SHORTEST_US) for start, end in self._events[:count]]
+
+    def _sample_on_host(self, burst: Burst) -> float:
+        self._reset(burst)
+        started = host_seconds()
+        burst.run()
+        return max((host_seconds() - started) * 1e6 / burst.launches, SHORTEST_US)
+
+    def _run_untimed(self, burst: Burst) -> None:
+        self._reset(burst)
+        burst.run()
+
+    def _reset(self, burst: Burst) -> None:
+        for copy in self.copies[: burst.launches] if self._mutates else ():
+            restore(copy, self._original, self._mutates)
+
+    def _capture(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        # torch.cuda.graph() would empty the allocator's cache each time, which takes longer than the timing.
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool=self._pool_holder.pool() if self._pool_holder else None)
+            try:
+                run()
+                graph.capture_end()
+            except Exception as error:
+                with contextlib.suppress(Exception):
+                    graph.capture_end()
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                raise Uncapturable(str(error)) from error
+        # Graphs never overlap and their results are dropped, so one pool serves them all.
+        self._pool_holder = self._pool_holder or graph
+        return graph
+
+
+def _ready_event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()  # torch creates the driver's event on first use, which must not happen while timing.
+    return event

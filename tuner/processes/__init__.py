@@ -1,0 +1,1 @@
+"""Child processes, in which a crash costs one call. Start at `child`."""

@@ -1,0 +1,202 @@
+"""Disposable processes, in which a crash or an overrun costs one call."""
+
+import atexit
+import contextlib
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import pkgutil
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from tiletune.core.errors import TiletuneError, Unfit
+from tiletune.core.lifetime import end_with_parent
+from tiletune.core.records import Status
+
+START_SECONDS = 300.0
+_LONGEST_REASON = 2000
+_PROCESS_NAME = "tiletune"
+_LONGEST_SOCKET_FOLDER = 64
+
+
+class CallFailed(Exception):
+    """The process died, overran or raised, and is gone."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
+
+
+class Stopped(Exception):
+    """The work was called off."""
+
+
+def start_fork_server() -> None:
+    """Returns at once. Call it from the main thread: the server and all its forks end with the calling thread."""
+    multiprocessing.set_forkserver_preload(["tiletune.tuner.processes.preload"])
+    with _short_temporary_path():
+        multiprocessing.forkserver.ensure_running()
+    # At exit multiprocessing sends its children SIGTERM, which they ignore, and waits for them.
+    atexit.register(_kill_all)
+
+
+def explain(error: BaseException) -> str:
+    text = f"{type(error).__name__}: {error}".strip()
+    half = _LONGEST_REASON // 2
+    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
+
+
+class Disposable:
+    """An object that lives in a process of its own, started on demand. One thread uses it; any may close it."""
+
+    def __init__(self, class_path: str, *arguments: Any, most_memory: int | None = None) -> None:
+        self._recipe, self._most_memory = (class_path, arguments), most_memory
+        self._running: tuple[BaseProcess, Connection, IO[bytes]] | None = None
+        self._ready = self._closed = False
+
+    @property
+    def pid(self) -> int | None:
+        running = self._running
+        return running[0].pid if running else None
+
+    def memory(self) -> int:
+        """Resident bytes of the process and of those that it started."""
+        total = 0
+        if (pid := self.pid) is not None:
+            with contextlib.suppress(psutil.Error, OSError):
+                total = psutil.Process(pid).memory_info().rss
+                # psutil would read the whole process table to find the children.
+                for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+                    total += psutil.Process(int(child)).memory_info().rss
+        return total
+
+    def start(self) -> None:
+        if self._closed:
+            raise Stopped
+        if self._running is not None and self._running[0].is_alive():
+            return
+        self.discard()
+        context = multiprocessing.get_context("forkserver")
+        ours, theirs = context.Pipe()
+        log = tempfile.NamedTemporaryFile(prefix="tiletune-", suffix=".log", delete=False)  # noqa: SIM115
+        process = context.Process(target=_serve, args=(theirs, log.name, dict(os.environ), *self._recipe))
+        process.daemon, process.name = True, _PROCESS_NAME
+        process.start()
+        theirs.close()
+        self._running, self._ready = (process, ours, log), False
+
+    def call(self, method: str, *arguments: Any, seconds: float) -> Any:
+        """A `TiletuneError` is passed on as it is. Anything else that goes wrong raises `CallFailed`."""
+        self.start()
+        assert self._running is not None
+        if not self._ready:
+            try:
+                self._receive(START_SECONDS)
+            except CallFailed as failure:
+                raise Unfit(f"cannot start a tuning process: {failure}; run `tiletune doctor`") from failure
+            self._ready = True
+        with contextlib.suppress(OSError):  # Receiving reports the death.
+            self._running[1].send((method, arguments))
+        return self._receive(seconds)
+
+    def discard(self) -> None:
+        """Ends the process; the next call starts another."""
+        running, self._running = self._running, None
+        if running is not None:
+            process, connection, log = running
+            _kill(process)
+            process.join()
+            connection.close()
+            log.close()
+            Path(log.name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Ends the process for good; a call in flight raises `Stopped`."""
+        self._closed = True
+        if running := self._running:
+            _kill(running[0])
+
+    def _receive(self, seconds: float) -> Any:
+        assert self._running is not None
+        process, connection, log = self._running
+        deadline = time.monotonic() + seconds
+        failure: Exception = CallFailed(Status.TIMEOUT, f"no result within {seconds:g} s")
+        while not (ready := wait([connection, process.sentinel], 0.2)):
+            if self._most_memory is not None and self.memory() > self._most_memory:
+                failure = CallFailed(Status.CRASH, f"it took over {self._most_memory / 2**30:.3g} GiB of memory")
+                break
+            if self._closed or time.monotonic() > deadline:
+                break
+        if ready:
+            try:
+                if not connection.poll():
+                    raise EOFError
+                succeeded, value = connection.recv()
+            except (EOFError, OSError):
+                process.join(5)
+                failure = CallFailed(Status.CRASH, _obituary(process, log))
+            else:
+                if succeeded:
+                    return value
+                failure = value if isinstance(value, TiletuneError) else CallFailed(Status.CRASH, value)
+        self.discard()
+        raise Stopped if self._closed else failure
+
+
+@contextlib.contextmanager
+def _short_temporary_path() -> Iterator[None]:
+    """The fork server's socket lies there, and a socket's path has about 100 bytes at most."""
+    folder = tempfile.gettempdir()
+    tempfile.tempdir = folder if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    try:
+        yield
+    finally:
+        tempfile.tempdir = folder
+
+
+def _kill(process: BaseProcess) -> None:
+    if process.pid is not None and process.is_alive():
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+
+
+def _kill_all() -> None:
+    for process in multiprocessing.active_children():
+        if process.name == _PROCESS_NAME:
+            _kill(process)
+
+
+def _obituary(process: BaseProcess, log: IO[bytes]) -> str:
+    code = process.exitcode or 0
+    ending = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    log.seek(max(0, log.seek(0, os.SEEK_END) - _LONGEST_REASON))
+    return f"the process {ending}\n{log.read().decode(errors='replace')}".strip()
+
+
+def _serve(connection: Connection, log: str, environment: dict[str, str], class_path: str, arguments: Any) -> None:
+    end_with_parent(signal.SIGKILL)
+    # A group of its own: Ctrl-C is for the parent to handle, and a kill takes ptxas along.
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    Path(log).unlink()
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    try:
+        served = pkgutil.resolve_name(class_path)(*arguments)
+        connection.send((True, None))
+        while True:
+            method, arguments = connection.recv()
+            connection.send((True, getattr(served, method)(*arguments)))
+    except Exception as error:
+        connection.send((False, error if isinstance(error, TiletuneError) else explain(error)))

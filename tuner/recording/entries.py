@@ -1,0 +1,89 @@
+"""What a recorded program leaves in its folder for the tuner. Each entry is a file, as any of its processes may die."""
+
+import hashlib
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from tiletune.core.devices import Device
+from tiletune.core.files import replacing
+from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.records import Build
+from tiletune.core.values import Shape
+
+MOST_LAUNCHES_PER_BUCKET = 64
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Launches of a decorated kernel in one bucket. The first is tuned, and the winner must pass on the others."""
+
+    spec: KernelSpec
+    build: Build
+    check_source: str
+    device: Device
+    launches: tuple[tuple[Shape, Path], ...]
+    elements: int
+    """In the tensors of the first."""
+    varied: frozenset[int]
+    """Which of its tensors hold real data."""
+    needs_install: bool
+    """The program left it to `triton.autotune`."""
+    odd_axes: tuple[str, ...]
+    """Those that its first launch can be repeated with, less one."""
+    is_provisional: bool = False
+    """The program is still running, and waits for a winner whose outputs are the default's in every element."""
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+@dataclass(frozen=True)
+class LookedUp:
+    """A shape of a kernel that is declared with `Tunable`."""
+
+    kernel: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Missed:
+    """A launch that could not be recorded."""
+
+    kernel: str
+    shape: Shape
+    reason: str
+    bucket: str | None = None
+    spoils_bucket: bool = False
+    """Otherwise another launch of that bucket would do as well."""
+
+
+@dataclass(frozen=True)
+class Unchecked:
+    """A kernel with launches that differ from all that were recorded."""
+
+    kernel: str
+
+
+@dataclass(frozen=True)
+class LeftToTriton:
+    kernels: tuple[str, ...]
+
+
+Entry = Recorded | LookedUp | Missed | Unchecked | LeftToTriton
+
+
+def file_name(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:32]
+
+
+def write(folder: Path, entry: Entry) -> None:
+    with replacing(folder / f"{file_name(entry)}.entry") as file:
+        pickle.dump(entry, file)
+
+
+def read(folder: Path) -> list[Entry]:
+    """In the order of their writing."""
+    paths = sorted(folder.glob("*.entry"), key=lambda path: path.stat().st_mtime_ns)
+    return [pickle.loads(path.read_bytes()) for path in paths]

@@ -1,0 +1,189 @@
+"""Runs inside a program under `tune --run`. It imports neither torch nor triton before the program does."""
+
+import atexit
+import contextlib
+import importlib.util
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tiletune.client import hooks, runtime
+from tiletune.client.autotuning import install
+from tiletune.client.autotuning.kernel import Decorated
+from tiletune.client.autotuning.launch import Launch, Survivor
+from tiletune.client.device import is_capturing, probe
+from tiletune.client.tunable import Tunable
+from tiletune.core.values import Shape, canonical
+from tiletune.tuner.recording import entries, requests
+from tiletune.tuner.recording.selection import Samples, signature_of
+
+if TYPE_CHECKING:
+    from tiletune.tuner.recording.uses import UseWatcher
+
+MOST_BUCKETS_PER_KERNEL = 256
+
+
+def start(folder: str) -> None:
+    hooks.observer = recorder = Recorder(Path(folder), may_ask_tuner=True)
+    sys.meta_path[:0] = [_AfterImport("triton", install.take_over), _AfterImport("torch", _mark_empty_tensors)]
+    atexit.register(recorder.finish)
+
+
+class _LastLaunch(NamedTuple):
+    path: Path
+    """The recording of that launch, or of one like it."""
+    survivors: dict[str, Survivor]
+    watcher: "UseWatcher | None"
+    is_untuned: bool = False
+
+
+class Recorder(hooks.Observer):
+    def __init__(self, folder: Path, may_ask_tuner: bool = False) -> None:
+        self._folder, self._may_ask_tuner, self._lock = folder, may_ask_tuner, threading.RLock()
+        self._samples: dict[Hashable, Samples] = defaultdict(Samples)
+        self._paths: dict[Hashable, Path] = {}
+        self._last: dict[Decorated, _LastLaunch] = {}
+        self._namesakes: dict[Hashable, object] = {}
+        self._buckets: Counter[str] = Counter()
+        self._noted: set[str] = set()
+        self._has_installed, self._unasked = False, set[Decorated]()
+
+    def installed(self) -> None:
+        self._has_installed = True
+
+    def taken_over(self, kernel: Decorated) -> None:
+        if not self._has_installed:
+            self._unasked.add(kernel)
+
+    def settled(self, tunable: Tunable, shape: Shape) -> None:
+        if (tunable, (bucket := canonical(tunable.spec.bucket(shape)))) not in self._samples:
+            self._samples[tunable, bucket] = Samples()
+            self._note(entries.LookedUp(tunable.name, dict(shape)))
+
+    def launching(self, launch: Launch) -> None:
+        from tiletune.tuner.recording.uses import release_arguments
+
+        kernel = launch.kernel
+        self._last.pop(kernel, None)
+        release_arguments(launch)
+        # A lone config is checked only so that it can be cleared of a fault.
+        if len(launch.survivors) < 2 and not runtime.settled.has_faults(kernel, probe()):
+            return
+        bucket = canonical(kernel.spec.bucket(launch.shape))
+        try:
+            with self._lock:
+                self._record(launch, bucket)
+        except Exception as error:  # The program's other launches can still be tuned.
+            reason = f"it cannot be recorded: {type(error).__name__}: {error}"
+            self._note(entries.Missed(kernel.name, launch.shape, reason, bucket, spoils_bucket=True))
+
+    def launched(self, launch: Launch, survivor: Survivor, is_winner: bool) -> None:
+        if (last := self._last.get(launch.kernel)) is not None:
+            self._last[launch.kernel] = last._replace(is_untuned=not is_winner and len(last.survivors) > 1)
+            if last.watcher is not None:
+                last.watcher.start()
+
+    def config_read(self, kernel: Decorated, config: Any) -> Any:
+        """A library may save what it reads, so an untuned launch is tuned at once.
+
+        The program may also index its outputs by that config, so they must be the same as the launched one's.
+        """
+        if (last := self._last.get(kernel)) is None:
+            return config
+        if self._may_ask_tuner and last.is_untuned and not kernel.extras.compare and not is_capturing():
+            winner = last.survivors.get(canonical(requests.winner_for(last.path)))
+            config = config if winner is None else winner.config
+        return config if last.watcher is None else last.watcher.config_for_program(config)
+
+    def finish(self) -> None:
+        if "triton" in sys.modules and "torch" in sys.modules:
+            self._note(entries.LeftToTriton(tuple(install.left_to_triton())))
+
+    def _record(self, launch: Launch, bucket: str) -> None:
+        from tiletune.tuner.recording import files, recording, uses
+
+        kernel, device, build = launch.kernel, probe(), launch.kernel.build
+        if not self._is_sole_owner(kernel):
+            reason = "another kernel has this name, and other keys or configs; give each a `name`"
+            return self._note(entries.Missed(kernel.name, {}, reason))
+        if (place := (kernel.spec, build, device, bucket)) not in self._samples:
+            if self._buckets[kernel.name] >= MOST_BUCKETS_PER_KERNEL:
+                reason = f"only its first {MOST_BUCKETS_PER_KERNEL} shapes are recorded; list its sizes in `ranged`"
+                return self._note(entries.Missed(kernel.name, {}, reason))
+            self._buckets[kernel.name] += 1
+        signature, watcher = signature_of(launch), None
+        if is_capturing():
+            reason = "it was launched only while a graph was being captured; launch it once before"
+            return self._note(entries.Missed(kernel.name, launch.shape, reason, bucket))
+        if (sample := self._samples[place].take(launch, signature)) is not None:
+            path = self._folder / f"{entries.file_name(place, signature, sorted(sample.varied))}.launch"
+            self._paths[place, signature] = path
+            with contextlib.suppress(FileExistsError):  # Another rank has it.
+                path.with_suffix(".claim").touch(exist_ok=False)
+                watcher = uses.UseWatcher(launch, lambda found: _save_uses(found, path))
+                files.save(recorded := recording.add_odd_sizes(recording.record(launch), launch), path)
+                facts = kernel.spec, build, kernel.check_source, device, ((launch.shape, path),)
+                odd_axes = tuple(kernel.keys[key] for key in recorded.odd_sizes)
+                entry = entries.Recorded(*facts, sample.elements, sample.varied, kernel in self._unasked, odd_axes)
+                entries.write(self._folder, entry)
+        if (place, signature) in self._paths:
+            self._last[kernel] = _LastLaunch(self._paths[place, signature], launch.ordered, watcher)
+        else:
+            self._note(entries.Unchecked(kernel.name))
+
+    def _is_sole_owner(self, kernel: Decorated) -> bool:
+        """Results are filed by name and build, so a namesake would take the first one's place."""
+        if kernel not in self._namesakes:
+            spec = self._namesakes.setdefault(kernel.name, kernel.spec)
+            space = self._namesakes.setdefault((kernel.name, kernel.build), kernel.space)
+            self._namesakes[kernel] = (spec, space) == (kernel.spec, kernel.space)
+        return bool(self._namesakes[kernel])
+
+    def _note(self, entry: entries.Entry) -> None:
+        if repr(entry) not in self._noted:
+            self._noted.add(repr(entry))
+            with contextlib.suppress(OSError):  # A process may outlive the folder.
+                entries.write(self._folder, entry)
+
+
+class _AfterImport:
+    """Calls `action` as soon as the package is imported."""
+
+    def __init__(self, package: str, action: Callable[[], None]) -> None:
+        self._package, self._action, self._is_searching = package, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self._package or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and spec.origin is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                self._action()
+
+            spec.loader.exec_module = execute_and_act
+        return spec  # type: ignore[no-any-return]
+
+
+def _mark_empty_tensors() -> None:
+    from tiletune.tuner.recording.allocations import mark_empty_tensors
+
+    mark_empty_tensors()
+
+
+def _save_uses(uses: Any, recording: Path) -> None:
+    from tiletune.tuner.recording import files
+
+    with contextlib.suppress(FileNotFoundError):  # A process may outlive the folder.
+        files.save_uses(uses, recording)

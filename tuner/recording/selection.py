@@ -1,0 +1,109 @@
+"""Which of a bucket's launches are recorded. They share a winner, so it has to pass on each that differs.
+
+The first ones are often a warm-up, on toy sizes or on zeros.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Hashable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from tiletune.client.autotuning.launch import Launch
+from tiletune.client.autotuning.space import as_scalar
+from tiletune.tuner.recording.entries import MOST_LAUNCHES_PER_BUCKET
+
+MOST_ALIKE_LAUNCHES = 16
+"""After this many, a launch is recorded only if one of its arguments is of a new kind."""
+
+# Triton specialises on multiples of 16, and masks matter for sizes that a tile does not divide.
+_ALIGNMENT, _WIDE_TILE = 16, 256
+_SAMPLED_PER_DIMENSION = 61
+
+Signature = tuple[tuple[str, Any], ...]
+"""Where a launch is made, and all that it is given but the contents of its tensors."""
+
+
+class Sample(NamedTuple):
+    signature: Signature
+    elements: int
+    varied: frozenset[int]
+    """The positions, among its tensors, of those that hold real data."""
+
+
+class Samples:
+    """The recorded launches of one bucket."""
+
+    def __init__(self) -> None:
+        self._recorded: list[Sample] = []
+        self._kinds: set[Hashable] = set()
+
+    def take(self, launch: Launch, signature: Signature) -> Sample | None:
+        """A launch is taken if it differs from all before, or has real data that each launch like it lacked."""
+        from tiletune.tuner.checking.tensors import tensors
+
+        passed, recorded = tensors(launch.arguments), self._recorded
+        elements, kinds = sum(each.numel() for each in passed), set(_kinds(signature))
+        if len(recorded) >= MOST_LAUNCHES_PER_BUCKET and elements < 2 * max(1, *(each.elements for each in recorded)):
+            return None
+        rivals = [each for each in recorded if each.signature == signature]
+        if not rivals and len(recorded) >= MOST_ALIKE_LAUNCHES and kinds <= self._kinds:
+            rivals = recorded
+        # By position, not by count: an output's old contents must not pass for an input's data.
+        positions, is_varied = frozenset(range(len(passed))), functools.cache(lambda index: _is_varied(passed[index]))
+        if not all(any(map(is_varied, positions - each.varied)) for each in rivals):
+            return None
+        recorded.append(Sample(signature, elements, frozenset(filter(is_varied, positions))))
+        self._kinds |= kinds
+        return recorded[-1]
+
+
+def signature_of(launch: Launch) -> Signature:
+    frame = launching_frame()
+    given = launch.arguments | {name: value for name, value in launch.kwargs.items() if name not in ("grid", "warmup")}
+    facts = (fact for name in sorted(given) for fact in _facts(name, given[name]))
+    return ("", f"{frame.f_code.co_filename}:{frame.f_lineno}"), *facts
+
+
+def launching_frame() -> FrameType:
+    """The innermost one that is neither Triton's nor ours."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("triton", "tiletune", "torch"):
+        frame = frame.f_back
+    return frame
+
+
+def _facts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from _facts(f"{path}.{index}", item)
+    elif hasattr(value, "block_shape"):  # A TMA descriptor.
+        yield from _facts(path, (value.base, value.shape, value.strides))
+    elif hasattr(value, "data_ptr"):
+        tensor = getattr(value, "base", value)
+        yield path, value.data_ptr() % _ALIGNMENT == 0
+        yield from _facts(path, (tensor.shape, tensor.stride()))
+    else:
+        yield path, as_scalar(value)
+
+
+def _kinds(signature: Signature) -> Iterator[Hashable]:
+    """Numbers that are alike in these ways are likely to take the same paths through a kernel."""
+    for path, value in signature:
+        if type(value) is int:
+            yield path, "size", value > 0, (abs(value) - 1).bit_length()
+            yield path, "multiple", min(value & -value, _WIDE_TILE)
+        elif type(value) is float:
+            yield path, value > 0, value in (0, 1), math.frexp(value)[1] // 4
+        else:
+            yield path, value
+
+
+def _is_varied(tensor: Any) -> bool:
+    """Judged by a few elements, as it may be asked on every launch. A lone element counts if it is not zero."""
+    sample = tensor.detach()
+    for _ in range(sample.dim()):
+        sample = sample[:: len(sample) // _SAMPLED_PER_DIMENSION + 1].movedim(0, -1)
+    values = sample.float().nan_to_num(0, 0, 0)
+    return bool(values.min() != values.max() if values.numel() > 1 else values.any())

@@ -1,0 +1,1 @@
+"""Decides what to run for one shape. Start at `sweep`."""
