@@ -61,7 +61,7 @@ def create_app(store: Store, tokens: Mapping[str, Role]) -> ASGIApp:
         schema = app.openapi()
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         schema["security"] = [{"token": []}]
-    return Access(lookups.PlainLookups(app, state), tokens)
+    return Access(lookups.FastLookup(app, state), tokens)
 
 
 def _refuse(request: Request, error: Exception) -> Response:

@@ -13,7 +13,7 @@ INTERVAL_SECONDS = 1.0
 log = logging.getLogger("tiletune.service")
 
 
-class Upkeep:
+class QueueMaintenance:
     def __init__(self, store: Store) -> None:
         self._store = store
         # Before this process started, heartbeats may have had nowhere to go.
@@ -22,14 +22,14 @@ class Upkeep:
     async def run(self) -> None:
         while True:
             with self.noting_failure():
-                await asyncio.to_thread(self.excuse_silence)
-                await asyncio.to_thread(self._store.queue.tend)
+                await asyncio.to_thread(self.extend_leases)
+                await asyncio.to_thread(self._store.queue.expire)
                 if self._reported:
                     log.info("the database answers again")
                     self._reported = False
             await asyncio.sleep(INTERVAL_SECONDS)
 
-    def excuse_silence(self) -> None:
+    def extend_leases(self) -> None:
         """Keeps an outage of ours from costing workers their leases."""
         if self._missed_heartbeats:
             self._store.queue.extend_leases(self._store.lease_seconds)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from tiletune.api.queue_maintenance import Upkeep
+from tiletune.api.queue_maintenance import QueueMaintenance
 from tiletune.api.snapshots import Snapshots
 from tiletune.core.lookup.index import Match
 from tiletune.core.lookup.view import Changes, View
@@ -24,7 +24,7 @@ class State:
     """Only the event loop may use `view`."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self.upkeep, self.snapshots = store, Upkeep(store), Snapshots()
+        self.store, self.upkeep, self.snapshots = store, QueueMaintenance(store), Snapshots()
         self.view = store.view()
         self.lookups: Counter[Match] = Counter()
         self._revision_reader = store.revision_reader()

@@ -21,7 +21,7 @@ LAST_WORDS_SECONDS = 3.0
 MOST_OWN_FAILURES = 10
 
 
-class Remote:
+class HttpBackend:
     """Results, and the end of a lease, go through the outbox. Once `stop` is set, delivery is awaited only briefly."""
 
     def __init__(self, url: str, stop: threading.Event) -> None:

@@ -57,11 +57,11 @@ def main() -> None:
 def measure(db: str, winners: int, folder: Path) -> dict[str, float]:
     """A new winner is stored before every request, so that no page is answered from what the last one worked out."""
     with contextlib.closing((store := Store(db)).database):
-        crown = fill(store, winners)
+        record_winner = fill(store, winners)
         with serving(db, folder) as http:
 
             def milliseconds(url: str) -> float:
-                crown()
+                record_winner()
                 started = time.perf_counter()
                 http.get(url).raise_for_status()
                 return 1000 * (time.perf_counter() - started)
@@ -85,12 +85,12 @@ def fill(store: Store, winners: int) -> Callable[[], None]:
         missed = itertools.islice(large_store.random_problems(1), MISSES)
         store.queue.report([Miss(each.kernel, each.device.name, each.shape, BUILDS[1]) for each in missed])
 
-    def crown() -> None:
+    def record_winner() -> None:
         problem = chance.choice(problems)
         trial = made_up_finalist(chance, problem)
         store.add_finals(problem, RUN, Finals((trial,), trial.config))
 
-    return crown
+    return record_winner
 
 
 @contextlib.contextmanager

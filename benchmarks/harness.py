@@ -21,9 +21,9 @@ TILETUNE = [sys.executable, "-P", "-m", "tiletune.cli"]
 
 def side_by_side(contenders: Mapping[str, Callable[..., Any]], inputs: Sequence[Any], cache: str) -> dict[str, float]:
     """Median µs per call by graph replay. Contenders take turns, on the same copies of the inputs."""
-    from tiletune.tuner.measure.timing import Stopwatch
+    from tiletune.tuner.measure.timing import Timer
 
-    watch = Stopwatch(inputs, "graph", cache)
+    watch = Timer(inputs, "graph", cache)
     for call in contenders.values():
         call(*inputs)
     quickest = min(watch.sample(watch.prepare(call, 4)) for call in contenders.values())

@@ -25,7 +25,7 @@ from benchmarks import large_store
 from benchmarks.harness import TILETUNE, run_json, table, write_report
 from benchmarks.large_store import BUILDS, DEVICES, RUN, SPECS, made_up_finalist, made_up_trial, random_problems
 from tests.postgres import Postgres
-from tiletune.backends.http import Remote
+from tiletune.backends.http import HttpBackend
 from tiletune.core.jobs import JobRequest, Offer
 from tiletune.core.lookup.index import Match
 from tiletune.core.lookup.view import View
@@ -79,7 +79,7 @@ def a_worker_uploading(url: str, store: Store, seed: int) -> Iterator[None]:
     shapes = [large_store.random_shape(chance, "swiglu") for _ in range(100)]
     job = store.queue.submit(JobRequest("swiglu", device.name, shapes))
 
-    def work(remote: Remote) -> None:
+    def work(remote: HttpBackend) -> None:
         remote.enrol(Offer(RUN, device, [SPECS["swiglu"]], {"swiglu": build}))
         while not stop.is_set() and (lease := remote.claim(RUN.id)):
             problem = Problem("swiglu", lease.shape, device, build)
@@ -91,7 +91,7 @@ def a_worker_uploading(url: str, store: Store, seed: int) -> Iterator[None]:
             remote.add_finals(problem, RUN, Finals(finalists, finalists[0].config), token=lease.token)
             remote.finish(lease.token, None)
 
-    with contextlib.closing(Remote(url, threading.Event())) as remote, ThreadPoolExecutor(1) as thread:
+    with contextlib.closing(HttpBackend(url, threading.Event())) as remote, ThreadPoolExecutor(1) as thread:
         working = thread.submit(work, remote)
         try:
             yield

@@ -19,7 +19,7 @@ from tiletune.core.values import Config, Shape, describe
 from tiletune.store import Store
 from tiletune.tuner.compile.pool import CompilePool
 from tiletune.tuner.processes.child import start_fork_server
-from tiletune.tuner.sweep.sweep import Options
+from tiletune.tuner.sweep.sweep import SearchOptions
 from tiletune.tuner.tuner import Tuner
 
 SDD = {"mode": "sdd", "block": 64, "m": 4096, "n": 4096, "k": 4096, "density": 0.25, "dtype": "bfloat16"}
@@ -68,7 +68,9 @@ def independent_winners(kernel: str, axes: Shape, folder: Path, pool: CompilePoo
     tunable, winners = find_kernel(kernel), {}
     for seed in range(REPEATS):
         with contextlib.closing(Tuner(Store(str(folder / f"{kernel}{seed}.db")), pool, [], 0, 120)) as tuner:
-            winners[f"seed {seed}"] = tuner.tune(tunable, tunable.spec.shape(axes), Options(seed=seed)).winner.config
+            winners[f"seed {seed}"] = tuner.tune(
+                tunable, tunable.spec.shape(axes), SearchOptions(seed=seed)
+            ).winner.config
     return winners
 
 

@@ -12,7 +12,7 @@ from tiletune.core.values import Shape, describe
 from tiletune.tuner.recording.entries import Recorded
 
 if TYPE_CHECKING:
-    from tiletune.tuner.sweep.sweep import Outcome
+    from tiletune.tuner.sweep.sweep import TaskResult
 
 Work = tuple[Declared | Recorded, Shape]
 
@@ -27,7 +27,7 @@ class Failure(NamedTuple):
 class Report:
     kernels: set[str] = field(default_factory=set)
     """The names of all that are tuned."""
-    results: list[tuple[KernelSpec, "Outcome"]] = field(default_factory=list)
+    results: list[tuple[KernelSpec, "TaskResult"]] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     program: dict[str, Any] | None = None
@@ -74,7 +74,7 @@ def _row(title: str, entry: dict[str, Any]) -> tuple[str, ...]:
     )
 
 
-def _entry(outcome: "Outcome") -> dict[str, Any]:
+def _entry(outcome: "TaskResult") -> dict[str, Any]:
     winner = outcome.winner
     return {
         "kernel": winner.problem.kernel,

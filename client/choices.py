@@ -11,8 +11,8 @@ from tiletune.client.fallbacks import failures_of, fallbacks
 from tiletune.client.notices import warn
 from tiletune.client.registry import Declared, is_for_workers
 from tiletune.client.winners import miss_reporter
-from tiletune.client.winners.device_winners import Shelf
-from tiletune.client.winners.loader import Library
+from tiletune.client.winners.device_winners import DeviceWinners
+from tiletune.client.winners.loader import WinnerLoader
 from tiletune.client.winners.sources import SERVICE, UnreadablePin
 from tiletune.core import grids
 from tiletune.core.devices import Device
@@ -37,7 +37,7 @@ class Choice(NamedTuple):
     answer: Answer
     winner: Winner | None
     rejected: Sequence[Rejection]
-    shelf: Shelf | None
+    shelf: DeviceWinners | None
     """None if the lookup itself failed."""
     failure: str | None = None
 
@@ -45,21 +45,21 @@ class Choice(NamedTuple):
 class Choices:
     """Threads may race to fill an entry; `setdefault` makes them agree."""
 
-    def __init__(self, library: Library | None = None, earlier: "Choices | None" = None) -> None:
+    def __init__(self, library: WinnerLoader | None = None, earlier: "Choices | None" = None) -> None:
         self.hits: dict[tuple[Any, ...], Answer] = {}
         """By whatever the callers have at hand, so that a repeated call costs one lookup."""
         self.plans: dict[Hashable, tuple[Any, ...]] = {}
         """Likewise for decorated kernels: Triton's config, its values, and what shows that neither was edited."""
         self.current_gpu: Callable[[], int] | None = None
         self._libraries = {library.url: library} if library else {}
-        self._shelves: dict[Bucket, Shelf] = {}
+        self._shelves: dict[Bucket, DeviceWinners] = {}
         self._refusals: dict[Bucket, dict[str, str]] = earlier._refusals if earlier else {}
         self._has_warned = False
 
     @property
-    def library(self) -> Library:
+    def library(self) -> WinnerLoader:
         url = os.environ.get("TILETUNE_URL") or None
-        return self._libraries.get(url) or self._libraries.setdefault(url, Library(url))
+        return self._libraries.get(url) or self._libraries.setdefault(url, WinnerLoader(url))
 
     def choose(
         self,
@@ -111,7 +111,7 @@ class Choices:
             self._warn_of(tunable, error)
             return False
 
-    def shelf(self, tunable: Declared, shape: Shape, device: Device) -> Shelf:
+    def shelf(self, tunable: Declared, shape: Shape, device: Device) -> DeviceWinners:
         if (shelf := self._shelves.get(bucket := _bucket(tunable, shape, device))) is None:
             shelf = self.library.shelf(device, may_wait=not is_capturing())
             # A bucket that was settled during a capture keeps that config when the service's winners arrive.

@@ -4,7 +4,7 @@ import os
 
 from tiletune.client.device import is_capturing, probe
 from tiletune.client.winners import miss_reporter
-from tiletune.client.winners.loader import Library
+from tiletune.client.winners.loader import WinnerLoader
 from tiletune.core.devices import Device
 from tiletune.core.lookup.index import Answer, Match, answer_of
 from tiletune.core.misses import Miss
@@ -17,7 +17,7 @@ class Client:
 
     def __init__(self, url: str | None = None) -> None:
         self.url = url or os.environ.get("TILETUNE_URL")
-        self._library = Library(self.url)
+        self._library = WinnerLoader(self.url)
 
     def best(
         self,
@@ -49,5 +49,5 @@ class Client:
 
     def refresh(self) -> None:
         """Makes the next call load the winners again."""
-        self._library = Library(self.url)
+        self._library = WinnerLoader(self.url)
         miss_reporter.forget()

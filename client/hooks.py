@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tiletune.client.autotuning.kernel import Decorated
-    from tiletune.client.autotuning.launch import Launch, Survivor
+    from tiletune.client.autotuning.kernel import AutotunedKernel
+    from tiletune.client.autotuning.launch import AllowedConfig, Launch
     from tiletune.client.tunable import Tunable
     from tiletune.core.values import Shape
 
@@ -13,10 +13,10 @@ class Observer:
     def launching(self, launch: "Launch") -> None:
         """Before each launch of a decorated kernel."""
 
-    def launched(self, launch: "Launch", survivor: "Survivor", is_winner: bool) -> None:
+    def launched(self, launch: "Launch", survivor: "AllowedConfig", is_winner: bool) -> None:
         """After each launch or warm-up of a decorated kernel."""
 
-    def config_read(self, kernel: "Decorated", config: Any) -> Any:
+    def config_read(self, kernel: "AutotunedKernel", config: Any) -> Any:
         """What the program gets for `best_config`, where the last launch took `config`."""
         return config
 
@@ -26,7 +26,7 @@ class Observer:
     def installed(self) -> None:
         """When the program calls `install`."""
 
-    def taken_over(self, kernel: "Decorated") -> None:
+    def taken_over(self, kernel: "AutotunedKernel") -> None:
         """When a call of `triton.autotune` got ours."""
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tiletune.client.autotuning.kernel import Decorated
+from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.client.notices import warn
 from tiletune.client.tunable import Tunable
 from tiletune.core.errors import BadInput
@@ -13,7 +13,7 @@ from tiletune.core.names import full_name
 
 ENTRY_POINT_GROUP = "tiletune.kernels"
 
-Declared = Tunable | Decorated
+Declared = Tunable | AutotunedKernel
 
 tunables: dict[str, Declared] = {}
 
@@ -24,7 +24,7 @@ def register(tunable: Tunable) -> Tunable:
     return tunable
 
 
-def register_decorated(kernel: Decorated) -> None:
+def register_decorated(kernel: AutotunedKernel) -> None:
     _claim_name(kernel)
 
 
@@ -51,7 +51,7 @@ def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Declared]:
     """Hashes are read from the source files, so they are taken before anyone can edit those."""
     loaded = load_kernels(modules)
     for tunable in loaded.values():
-        _ = tunable.build, tunable.check_source
+        _ = tunable.build, tunable.check_hash
     return loaded
 
 

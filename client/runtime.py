@@ -13,7 +13,7 @@ from tiletune.client.notices import log, warn
 from tiletune.client.registry import Declared, find_kernel, tunables
 from tiletune.client.tunable import Tunable
 from tiletune.client.winners import miss_reporter
-from tiletune.client.winners.refresh import Ticker
+from tiletune.client.winners.refresh import RefreshThread
 from tiletune.compat.errors import is_refusal
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
@@ -27,7 +27,7 @@ SHORTEST_PERIOD_SECONDS = 0.1
 LONGEST_PERIOD_SECONDS = 86400 * 365
 
 settled = Choices()
-_ticker: Ticker | None = None
+_ticker: RefreshThread | None = None
 _new, _set = object.__new__, object.__setattr__
 
 
@@ -42,7 +42,7 @@ def refresh(every: float | None = None) -> None:
             raise BadInput(f"`every` must be 0, or seconds from {SHORTEST_PERIOD_SECONDS} to a year, not {every}")
         if _ticker is not None:
             _ticker.stop()
-        _ticker = Ticker(every, _reload) if every else None
+        _ticker = RefreshThread(every, _reload) if every else None
     settled = Choices()
     miss_reporter.forget()
 

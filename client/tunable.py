@@ -79,7 +79,7 @@ class Tunable:
         return build_of(code.digest)
 
     @cached
-    def check_source(self) -> str:
+    def check_hash(self) -> str:
         """A hash of the code that judges a config."""
         return code_hash(self.reference, self.make_inputs)
 
@@ -87,7 +87,7 @@ class Tunable:
         """Changes with whatever judges a config on this shape."""
         atol, rtol = self.tolerance(shape)
         # Updates in place get a check of their own, which earlier verdicts lack.
-        return f"{self.check_source}/{atol:g}/{rtol:g}/{list(self.mutates)}{'/updates' if self.mutates else ''}"
+        return f"{self.check_hash}/{atol:g}/{rtol:g}/{list(self.mutates)}{'/updates' if self.mutates else ''}"
 
     def stands_by(self, fault: Fault) -> bool:
         """Whether the fault was found with today's reference and tolerance."""

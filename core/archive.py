@@ -31,7 +31,7 @@ class Form(StrEnum):
     CSV = "csv"
 
 
-class Entry(NamedTuple):
+class ArchivedTrial(NamedTuple):
     trial: Trial
     run: str
     finals: str | None
@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draw:
+class FinalsHeader:
     """Finals without their trials."""
 
     id: str
@@ -49,12 +49,12 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Dossier:
+class ProblemHistory:
     """All that was measured on one problem, oldest first."""
 
     problem: Problem
-    finals: Sequence[Draw] = ()
-    entries: Sequence[Entry] = ()
+    finals: Sequence[FinalsHeader] = ()
+    entries: Sequence[ArchivedTrial] = ()
     crowned_by: str | None = None
     """The finals that chose the snapshot's winner for this problem."""
 
@@ -64,7 +64,7 @@ class Archive:
     snapshot: Snapshot
     runs: Sequence[Run] = ()
     withdrawn: frozenset[str] = frozenset()
-    dossiers: Iterable[Dossier] = ()
+    dossiers: Iterable[ProblemHistory] = ()
 
 
 def pieces(archive: Archive) -> Iterator[bytes]:
@@ -113,7 +113,7 @@ def _lines(records: Iterable[object]) -> bytes:
     return b",".join(b"\n" + codec.dumps(record) for record in records)
 
 
-def _entry_to_json(entry: Entry) -> dict[str, Any]:
+def _entry_to_json(entry: ArchivedTrial) -> dict[str, Any]:
     fields = entry._asdict()
     return codec.fields_of(fields.pop("trial")) | fields
 
@@ -123,10 +123,10 @@ def _run_from_json(data: dict[str, Any]) -> Run:
     return run
 
 
-def _dossier_from_json(data: dict[str, Any], runs: dict[str, Run]) -> Dossier:
+def _dossier_from_json(data: dict[str, Any], runs: dict[str, Run]) -> ProblemHistory:
     limits.check_problem(problem := snapshot.problem_from_json(data))
     entries = [_entry_from_json(each) for each in typed(data["trials"], list)]
-    draws = [Draw(each["id"], each["default"], each["incumbent"]) for each in typed(data["finals"], list)]
+    draws = [FinalsHeader(each["id"], each["default"], each["incumbent"]) for each in typed(data["finals"], list)]
     finalists: dict[str | None, list[Trial]] = {None: [], **{draw.id: [] for draw in draws}}
     for entry in entries:
         if entry.run not in runs or entry.finals not in finalists:
@@ -137,10 +137,10 @@ def _dossier_from_json(data: dict[str, Any], runs: dict[str, Run]) -> Dossier:
         limits.check_finals(Finals(tuple(finalists[draw.id]), default, incumbent, draw.id))
     if data["crowned_by"] not in finalists:
         raise ValueError("a winner names finals that the file does not hold")
-    return Dossier(problem, draws, entries, data["crowned_by"])
+    return ProblemHistory(problem, draws, entries, data["crowned_by"])
 
 
-def _entry_from_json(data: dict[str, Any]) -> Entry:
+def _entry_from_json(data: dict[str, Any]) -> ArchivedTrial:
     trial = Trial(
         status=Status(data["status"]),
         samples_us=tuple(map(_number, typed(data["samples_us"], list))),
@@ -150,7 +150,9 @@ def _entry_from_json(data: dict[str, Any]) -> Entry:
     )
     limits.check_trials([trial])
     created_at = snapshot.moment_from_json(data["created_at"])
-    return Entry(trial, typed(data["run"], str), typed(data["finals"], _TEXT), created_at, typed(data["late"], bool))
+    return ArchivedTrial(
+        trial, typed(data["run"], str), typed(data["finals"], _TEXT), created_at, typed(data["late"], bool)
+    )
 
 
 def _number(value: object) -> float:

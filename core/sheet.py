@@ -13,7 +13,7 @@ _TUNED_AT = b',"tuned_at":"'
 _SHIPPED = b',"shipped":true'
 
 
-class Sheet:
+class LazySnapshot:
     """Only an intact checksum vouches for the layout, and for lines not yet read. Other content is decoded at once."""
 
     def __init__(self, content: bytes) -> None:

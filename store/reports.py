@@ -33,7 +33,7 @@ class Work(NamedTuple):
     flops: float | None
 
 
-class Reign(NamedTuple):
+class PastWinner(NamedTuple):
     winner: Winner
     problem_id: int
     run: Run
@@ -47,9 +47,9 @@ class Record(NamedTuple):
 
     problem: Problem
     work: Work
-    reigns: list[Reign]
+    reigns: list[PastWinner]
     """Of its bucket, newest first."""
-    own: Reign | None
+    own: PastWinner | None
     """The served winner if it is this problem's, else the last that was."""
     finals: Finals | None
     """Those that chose `own`."""
@@ -188,9 +188,9 @@ _CROWNED_AT = func.coalesce(
 )
 
 
-def _reign(row: WinnerRow, barred: Collection[str]) -> Reign:
+def _reign(row: WinnerRow, barred: Collection[str]) -> PastWinner:
     standing = row.retired_at is None, row.run.withdrawn, row.config in barred
-    return Reign(rows.to_winner(row), row.problem_id, rows.to_run(row.run), *standing)
+    return PastWinner(rows.to_winner(row), row.problem_id, rows.to_run(row.run), *standing)
 
 
 def _results(session: Session, job: Job, shapes: Sequence[str]) -> dict[str, tuple[int, Winner | None]]:

@@ -109,10 +109,10 @@ def no_shipped_winners(request, monkeypatch):
     """They change whenever they are regenerated, so only tests marked `shipped` see them in this process."""
     from tiletune.client.winners import sources
     from tiletune.core import snapshot
-    from tiletune.core.sheet import Sheet
+    from tiletune.core.sheet import LazySnapshot
 
     if not request.node.get_closest_marker("shipped"):
-        specs = Sheet(snapshot.encode(snapshot.Snapshot(snapshot.shipped().kernels)))
+        specs = LazySnapshot(snapshot.encode(snapshot.Snapshot(snapshot.shipped().kernels)))
         monkeypatch.setattr(sources, "shipped", lambda: sources.Source(sources.SHIPPED, [specs]))
 
 

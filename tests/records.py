@@ -40,7 +40,7 @@ def finals(config, shared_memory=0):
     return Finals((timed(config, 2.0, 2.0, 2.0, shared_memory=shared_memory), timed(DEFAULT, 3.0, 3.0, 3.0)), DEFAULT)
 
 
-def crown(store, config, run=RUN, shared_memory=0, **where):
+def record_winner(store, config, run=RUN, shared_memory=0, **where):
     tuned = problem(**where)
     store.register(tuned.device, [SPECS["swiglu"]])
     return store.add_finals(tuned, run, finals(config, shared_memory))

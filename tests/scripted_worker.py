@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.records import DEFAULT, finals, offer, timed
-from tiletune.backends.http import Remote
+from tiletune.backends.http import HttpBackend
 from tiletune.core.errors import Unavailable
 from tiletune.core.records import Problem, new_id
 from tiletune.tuner.worker import Worker
@@ -21,7 +21,7 @@ from tiletune.tuner.worker import Worker
 TRIALS_PER_SHAPE = 5
 
 
-class Stuttering(Remote):
+class Stuttering(HttpBackend):
     """Sends some requests twice, and loses some answers."""
 
     def __init__(self, url, stop, closing):

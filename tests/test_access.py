@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.processes import TOYS, service, tiletune
-from tests.records import H200, crown, shape
+from tests.records import H200, record_winner, shape
 from tiletune.client import Client
 from tiletune.store import Store
 
@@ -14,7 +14,7 @@ TOKENS = {"TILETUNE_TOKEN": "boss,1", "TILETUNE_WORKER_TOKENS": "old, new", "TIL
 
 
 def started_with(tokens, folder):
-    crown(Store(path := str(folder / "tiletune.db")), {"BLOCK": 2})
+    record_winner(Store(path := str(folder / "tiletune.db")), {"BLOCK": 2})
     return service("serve", "--db", path, env=os.environ | tokens)
 
 

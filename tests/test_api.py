@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import service, tiletune_json
-from tests.records import ALLOWED, H100, H200, KNOWN_KERNELS, RUN, SPECS, crown, problem, shape, timed
+from tests.records import ALLOWED, H100, H200, KNOWN_KERNELS, RUN, SPECS, problem, record_winner, shape, timed
 from tiletune.client import Client
 from tiletune.core import snapshot
 from tiletune.core.devices import INTERPRETER
@@ -22,8 +22,8 @@ JOB = {"kernel": "swiglu", "device": "NVIDIA H200", "shapes": [shape()], "budget
 def tuned(new_database):
     with new_database() as url:
         store = Store(url)
-        crown(store, A)
-        crown(store, B, device=INTERPRETER)
+        record_winner(store, A)
+        record_winner(store, B, device=INTERPRETER)
         store.register(H100, [])
         store.add_trials(problem(), RUN, [timed(B, 4.0), Trial({"BLOCK": 4}, Status.CRASH, reason="boom")])
         yield store
@@ -101,14 +101,14 @@ def test_bad_lookups_name_their_cause(http, change, status, named):
 
 
 def test_a_snapshot_holds_a_devices_winners_and_follows_new_ones(either_database, store):
-    crown(store, B, device=INTERPRETER)
+    record_winner(store, B, device=INTERPRETER)
     with service() as http:
         asked = {"device": "NVIDIA H200 NVL", "arch": "sm_90"}
         first = http.get("/v1/snapshot", params=asked)
         assert snapshot.decode(first.content).winners == []
         unchanged = {"If-None-Match": first.headers["ETag"]}
         assert http.get("/v1/snapshot", params=asked, headers=unchanged).status_code == 304
-        winner = crown(store, A)
+        winner = record_winner(store, A)
         assert snapshot.decode(http.get("/v1/snapshot", params=asked, headers=unchanged).content).winners == [winner]
 
 

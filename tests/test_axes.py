@@ -10,7 +10,7 @@ from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.values import spell
-from tiletune.tuner.shapes import awkward_twin, suite_shapes
+from tiletune.tuner.shapes import suite_shapes, unaligned_shape
 
 SWIGLU, BLOCKSPARSE = SPECS["swiglu"], SPECS["blocksparse"]
 
@@ -58,7 +58,7 @@ def test_every_suite_shape_has_a_real_space_and_an_awkward_twin_in_its_bucket(na
             # A few tokens leave routing few ways to share them out.
             assert len(tunable.configs(shape)) >= 30 or shape.get("tokens", math.inf) <= 128
             assert tunable.constraint(tunable.default(shape), shape)
-            twin = awkward_twin(tunable, shape)
+            twin = unaligned_shape(tunable, shape)
             assert tunable.spec.bucket(twin) == tunable.spec.bucket(shape)
             assert twin != shape or min(value for value in shape.values() if type(value) is int) <= 2
 

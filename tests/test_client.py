@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 from tests.processes import service
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
-from tests.records import ALLOWED, H200, SPECS, crown, problem, shape, winner
+from tests.records import ALLOWED, H200, SPECS, problem, record_winner, shape, winner
 from tiletune.client import Client, choices, explain, refresh, resolve, runtime
 from tiletune.client.winners import disk_cache
 from tiletune.client.winners import http as http_client
@@ -26,12 +26,12 @@ from tiletune.kernels.swiglu.tuning import SWIGLU
 
 
 def test_a_bucket_keeps_its_served_config_until_a_refresh(store, device, monkeypatch):
-    crown(store, config(256), **here())
+    record_winner(store, config(256), **here())
     cache(winner(config(4096), **here()))
     with service() as http:
         monkeypatch.setenv("TILETUNE_URL", http.url)
         assert (launched_block(device), resolve("swiglu", **SMALL).match) == (256, "exact")
-        crown(store, config(1024), **here())
+        record_winner(store, config(1024), **here())
         assert launched_block(device, rows=7) == 256
         refresh()
         assert launched_block(device) == 1024
@@ -167,7 +167,7 @@ def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(store, device
     monkeypatch.setenv("TILETUNE_SNAPSHOT", str(pinned))
     with pytest.raises(BadInput, match="TILETUNE_SNAPSHOT"):
         launched_block(device)
-    crown(store, config(256), **here())
+    record_winner(store, config(256), **here())
     pinned.write_bytes(snapshot.encode(store.view().snapshot(here()["device"])))
     cache(winner(config(1024), **here()))
     assert launched_block(device) == 256

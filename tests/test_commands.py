@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.processes import TOYS, command_with_only, eventually, has_ended, service, started, tiletune, tiletune_json
-from tests.records import KNOWN_KERNELS, crown, shape
+from tests.records import KNOWN_KERNELS, record_winner, shape
 from tiletune.client import resolve
 from tiletune.client.device import probe
 from tiletune.tuner.measure.gpu_lock import card_lock
@@ -74,7 +74,7 @@ def test_what_tune_finds_is_what_best_and_programs_on_this_machine_get(tmp_path)
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_gets_one_message_and_nothing_is_lost(store, words, message):
-    kept = crown(store, {"BLOCK": 2})
+    kept = record_winner(store, {"BLOCK": 2})
     done = tiletune(*words, "--json")
     (line,) = [line for line in done.stderr.splitlines() if "Triton's interpreter. " not in line]
     assert (done.returncode, done.stdout) == (2, "")
@@ -137,7 +137,7 @@ def test_kernels_and_doctor_describe_this_machine():
 
 
 def test_where_torch_and_triton_are_absent_the_service_works_and_tune_says_why_not(store, tmp_path):
-    crown(store, {"BLOCK": 2})
+    record_winner(store, {"BLOCK": 2})
     command = command_with_only(tmp_path / "site", lambda name: not name.startswith(("torch", "triton")))
 
     def run(*words):

@@ -13,7 +13,7 @@ from bs4 import BeautifulSoup
 
 from tests.fleet_data import HOSTILE, NEWER, add_hostile, fill, trial, tune
 from tests.processes import service
-from tests.records import BUILD, H100, H200, KNOWN_KERNELS, RUN, SPECS, crown, enrolled, problem, shape, submit
+from tests.records import BUILD, H100, H200, KNOWN_KERNELS, RUN, SPECS, enrolled, problem, record_winner, shape, submit
 from tiletune.api import sessions
 from tiletune.api.dashboard.winner_tables import Standings
 from tiletune.core import archive
@@ -273,14 +273,14 @@ def test_each_shape_is_compared_with_its_own_previous_build_and_gpus_come_first(
 
         store.set_withdrawn(RUN.id, True)
         for device, build in ((H200, BUILD), (H100, BUILD), (INTERPRETER, BUILD), (INTERPRETER, NEWER)):
-            crown(store, {"BLOCK": 2}, OTHER_RUN, device=device, build=build)
+            record_winner(store, {"BLOCK": 2}, OTHER_RUN, device=device, build=build)
         assert [row["new_device"] for row in table(http, "/compare?format=csv")] == [H200.name]
         assert [row["gb_s"] for row in table(http, "/kernel?name=swiglu&device=interpreter&format=csv")] == [""]
 
 
 def test_a_winner_that_was_withdrawn_or_found_wrong_is_not_offered_for_copying(either_database, store):
-    crown(store, {"BLOCK": 2})
-    crown(store, {"BLOCK": 3}, OTHER_RUN, width=2)
+    record_winner(store, {"BLOCK": 2})
+    record_winner(store, {"BLOCK": 3}, OTHER_RUN, width=2)
     store.add_trials(problem(), RUN, [Trial({"BLOCK": 2}, Status.WRONG, reason="off")])
     store.set_withdrawn(OTHER_RUN.id, True)
     with service() as http:

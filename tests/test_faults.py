@@ -16,7 +16,7 @@ from tiletune.core.axes import Axis
 from tiletune.core.devices import Device
 from tiletune.core.errors import NoRightConfig
 from tiletune.core.kernel_spec import KernelSpec
-from tiletune.core.lookup.index import Catalog
+from tiletune.core.lookup.index import WinnerIndex
 from tiletune.core.records import Build, Fault, Problem, Status, Trial, Winner, now
 
 SPEC = KernelSpec("own", (Axis("n", ranged=True, bucketed=True), Axis("k"), Axis("dtype", "dtype")))
@@ -34,7 +34,7 @@ def won(where, config=FAST):
 
 
 def answer(asked, winner, *failed, status=Status.WRONG):
-    catalog = Catalog([SPEC], [won(winner)], [Fault(each, FAST, status, "check") for each in failed])
+    catalog = WinnerIndex([SPEC], [won(winner)], [Fault(each, FAST, status, "check") for each in failed])
     return next(catalog.candidates("own", asked.shape, asked.device, asked.build.triton, asked.build.source))
 
 
@@ -73,7 +73,7 @@ def test_the_answer_says_whether_it_was_checked_on_that_shape():
 def test_a_winner_of_other_code_is_only_a_hint():
     edited = problem(256, build=Build(BUILD.triton, "edited"))
     assert answer(edited, problem(256)).config is None
-    assert [each.config for each in Catalog([SPEC], [won(problem(256))]).neighbours(edited, 8)] == [FAST]
+    assert [each.config for each in WinnerIndex([SPEC], [won(problem(256))]).neighbours(edited, 8)] == [FAST]
 
 
 def test_disputes_stay_out_of_a_snapshots_faults_and_are_read_back():

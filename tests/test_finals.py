@@ -6,7 +6,7 @@ from tests.records import DEFAULT, problem, shape, timed
 from tiletune.core.backend import History
 from tiletune.core.finals import pick_winner
 from tiletune.core.records import Fault, Finals, Status, Trial
-from tiletune.tuner.sweep.progress import Ledger
+from tiletune.tuner.sweep.progress import SearchProgress
 
 A, B = {"BLOCK": 2}, {"BLOCK": 3}
 
@@ -41,7 +41,7 @@ def test_without_a_working_default_the_fastest_wins():
 
 
 def ledger(trials, finals=(), check="", faults=()):
-    return Ledger([DEFAULT, A, B], shape(), History(trials, finals, faults, None), lambda _: check, fresh=False)
+    return SearchProgress([DEFAULT, A, B], shape(), History(trials, finals, faults, None), lambda _: check, fresh=False)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tiletune.core import codec, snapshot
 from tiletune.core.archive import Form
 from tiletune.core.errors import BadInput
 from tiletune.core.misses import Miss
-from tiletune.core.sheet import Sheet
+from tiletune.core.sheet import LazySnapshot
 from tiletune.core.values import spell
 from tiletune.store import Store
 
@@ -91,7 +91,7 @@ def test_answers_name_their_check_and_borrow_only_along_a_ranged_axis(http):
 
 
 def test_a_program_decodes_only_the_winners_of_its_key(library):
-    sheet = Sheet(snapshot.encode(library.view().snapshot(H200)))
+    sheet = LazySnapshot(snapshot.encode(library.view().snapshot(H200)))
     assert [winner.problem.shape["K"] for winner in sheet.winners(UP.name, {"K": 9.0}, ["K"])] == [9]
 
 

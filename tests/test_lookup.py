@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from tests.records import ALLOWED, BUILD, H100, H200, SPECS, shape, winner
 from tiletune.core.axes import Axis
 from tiletune.core.devices import INTERPRETER, Device
-from tiletune.core.lookup.index import Catalog
+from tiletune.core.lookup.index import WinnerIndex
 from tiletune.core.lookup.nearest import Tree, nearest_first
 from tiletune.core.records import Build
 
 
 def ask(winners, device=H200, build=(BUILD.triton, BUILD.source), **axes):
-    answers = Catalog(SPECS.values(), winners).candidates("swiglu", shape(**axes), device, *build)
+    answers = WinnerIndex(SPECS.values(), winners).candidates("swiglu", shape(**axes), device, *build)
     return [(answer.match, answer.config and ALLOWED.index(answer.config)) for answer in answers]
 
 
@@ -89,7 +89,7 @@ def test_the_default_build_is_the_highest_triton_and_its_last_tuned_source():
 def test_winners_outlive_a_new_axis_with_a_default():
     spec = SPECS["swiglu"]
     grown = dataclasses.replace(spec, axes=(*spec.axes, Axis("fused", "bool", default=False)))
-    catalog = Catalog([grown], [winner(ALLOWED[1])])
+    catalog = WinnerIndex([grown], [winner(ALLOWED[1])])
     assert next(catalog.candidates("swiglu", grown.shape(shape()), H200)).match == "exact"
     assert next(catalog.candidates("swiglu", grown.shape({**shape(), "fused": True}), H200)).match == "default"
 

@@ -10,7 +10,7 @@ import pytest
 from tests.postgres import free_port
 from tests.processes import eventually, service
 from tests.programs import SMALL
-from tests.records import BUILD, H200, crown, shape
+from tests.records import BUILD, H200, record_winner, shape
 from tiletune.client import Client, resolve
 from tiletune.client.device import probe
 from tiletune.client.winners import miss_reporter
@@ -25,7 +25,7 @@ def jobs(store):
 
 
 def test_a_report_is_judged_miss_by_miss(store):
-    crown(store, {"BLOCK": 2})
+    record_winner(store, {"BLOCK": 2})
     upgraded = MISS | {"build": {"triton": "3.9.0", "source": "aaaa"}}
     reported = [MISS, MISS | {"kernel": "gelu"}, MISS | {"shape": shape(rows=0)}, upgraded, MISS | {"unusable": True}]
     with service() as http:
@@ -58,9 +58,9 @@ multiprocessing.get_context("fork").Process(target=ask, args=[4]).start()
 
 def test_an_older_builds_winner_and_an_unusable_one_are_retuned_and_a_hit_is_not(store, monkeypatch):
     here = {"device": probe(), "build": SWIGLU.build}
-    crown(store, SWIGLU.default(SMALL), **here, width=2)
-    crown(store, SWIGLU.default(SMALL), device=probe(), width=64)
-    crown(store, {"BLOCK": "no longer in the space"}, **here, width=4096)
+    record_winner(store, SWIGLU.default(SMALL), **here, width=2)
+    record_winner(store, SWIGLU.default(SMALL), device=probe(), width=64)
+    record_winner(store, {"BLOCK": "no longer in the space"}, **here, width=4096)
     with service() as http:
         monkeypatch.setenv("TILETUNE_URL", http.url)
         matches = [resolve("swiglu", **shape(width=width)).match for width in (2, 64, 4096)]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.conftest import require
 from tests.processes import service
-from tests.records import H200, RUN, crown, finals, offer, problem, shape, submit, timed
+from tests.records import H200, RUN, finals, offer, problem, record_winner, shape, submit, timed
 from tiletune.core import codec
 from tiletune.core.jobs import JobRequest
 from tiletune.core.misses import Miss
@@ -20,7 +20,7 @@ ODD_VALUES = [None, "", "\0", "\ud800", "x" * 3000, -1, 0.5, 2**64, 1e308, float
 
 def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(either_database, store, tmp_path):
     require(importlib.util.find_spec("schemathesis"), "schemathesis")
-    crown(store, {"BLOCK": 2})
+    record_winner(store, {"BLOCK": 2})
     submit(store)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     with service() as http:
@@ -47,7 +47,7 @@ def variations(document):
 
 def test_one_odd_value_in_a_sound_request_causes_no_server_error(either_database, store):
     """Generated requests seldom name a known kernel, so they stop short of the database."""
-    crown(store, {"BLOCK": 2})
+    record_winner(store, {"BLOCK": 2})
     submit(store, 1)
     store.enrol(own := offer())
     upload = {"token": store.claim(own.run.id).token, "problem": problem(), "run": RUN}

@@ -17,7 +17,7 @@ from sqlalchemy import select
 from tests.conftest import new_postgres
 from tests.postgres import free_port
 from tests.processes import COMMAND, eventually, service
-from tests.records import H200, crown, enrolled, shape, submit
+from tests.records import H200, enrolled, record_winner, shape, submit
 from tiletune.core import snapshot
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
@@ -131,7 +131,7 @@ def test_every_job_ends_once_and_no_acknowledged_trial_is_lost_or_doubled(kind, 
 
 
 def test_services_on_one_database_agree(either_database, store):
-    crown(store, {"BLOCK": 2})
+    record_winner(store, {"BLOCK": 2})
     with service() as first, service() as second:
         pin = {"kernel": "swiglu", "device": H200.name, "shape": shape(), "config": {"BLOCK": 1}}
         assert first.put("/v1/pins", json=pin).json()["config"] == {"BLOCK": 1}
@@ -143,14 +143,14 @@ def test_services_on_one_database_agree(either_database, store):
 
 def test_lookups_outlast_the_database():
     with new_postgres() as server:
-        crown(store := Store(url := server.new_database()), {"BLOCK": 2})
+        record_winner(store := Store(url := server.new_database()), {"BLOCK": 2})
         with service("serve", "--db", url) as http:
             server.crash()
             routes = ("/healthz", "/v1/jobs", "/v1/best", "/v1/snapshot", "/metrics")
             assert [http.get(route, params=ASKED).status_code for route in routes] == [503, 503, 200, 200, 200]
             assert "tiletune_database_up 0" in http.get("/metrics").text
             server.start()
-            crown(store, {"BLOCK": 3})
+            record_winner(store, {"BLOCK": 3})
             eventually(lambda: http.get("/v1/best", params=ASKED).json()["config"] == {"BLOCK": 3}, 30)
         store.database.close()
 

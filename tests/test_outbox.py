@@ -8,7 +8,7 @@ import pytest
 
 from tests.processes import eventually, tiletune
 from tests.records import RUN, finals, problem
-from tiletune.backends.http import Remote
+from tiletune.backends.http import HttpBackend
 from tiletune.backends.outbox import Outbox
 from tiletune.core.errors import BadInput, Denied, Unavailable
 from tiletune.core.folders import data_folder
@@ -105,7 +105,7 @@ def gateway(answer):
 def test_an_upload_that_alone_keeps_failing_does_not_block_the_others(status, monkeypatch):
     monkeypatch.setattr("tiletune.backends.outbox.LONGEST_PAUSE_SECONDS", 0.01)
     with gateway(lambda route: (status, "<html>") if route == "finals" else (200, "null")) as url:
-        remote = Remote(url, threading.Event())
+        remote = HttpBackend(url, threading.Event())
         with pytest.raises(BadInput, match=f"HTTP {status}"):
             remote.add_finals(problem(), RUN, finals({"BLOCK": 2}), token="a")
         remote.finish("a", "refused")
@@ -116,7 +116,7 @@ def test_an_upload_that_alone_keeps_failing_does_not_block_the_others(status, mo
 def test_a_gateway_that_has_lost_the_route_is_an_outage_and_no_refusal(monkeypatch):
     monkeypatch.setattr("tiletune.backends.outbox.LONGEST_PAUSE_SECONDS", 0.01)
     answers = itertools.chain([(404, '{"detail": "Not Found"}')] * 40, itertools.repeat((200, "null")))
-    with gateway(lambda route: next(answers)) as url, contextlib.closing(Remote(url, threading.Event())) as remote:
+    with gateway(lambda route: next(answers)) as url, contextlib.closing(HttpBackend(url, threading.Event())) as remote:
         remote.finish("a", None)
     assert list(data_folder().rglob("*.json")) == []
 

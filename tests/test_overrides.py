@@ -12,10 +12,10 @@ from tests.records import (
     H200,
     RUN,
     SPECS,
-    crown,
     enrolled,
     finals,
     problem,
+    record_winner,
     retried,
     served,
     shape,
@@ -36,10 +36,10 @@ A, B, C = ALLOWED[:3]
 
 
 def test_a_pin_outlasts_finals_and_its_end_serves_their_winner(store):
-    crown(store, A)
+    record_winner(store, A)
     store.add_trials(problem(rows=100), RUN, [timed(B, 9.0)])
     store.pin(problem(), B)
-    assert (crown(store, C).config, [pin.time_us for pin in store.view().pins]) == (B, [9.0])
+    assert (record_winner(store, C).config, [pin.time_us for pin in store.view().pins]) == (B, [9.0])
     store.pin(problem(), DEFAULT)
     assert [(pin.config, pin.default_time_us) for pin in store.view().pins] == [(DEFAULT, 3.0)]
     store.pin(problem(), None)
@@ -49,7 +49,7 @@ def test_a_pin_outlasts_finals_and_its_end_serves_their_winner(store):
 
 
 def test_only_a_checked_config_is_pinned_and_a_fault_ends_the_pin(store):
-    crown(store, A)
+    record_winner(store, A)
     store.add_trials(problem(), RUN, [timed(B, 9.0)])
     for elsewhere in (problem(rows=256), problem(build=dataclasses.replace(BUILD, source="edited"))):
         with pytest.raises(BadInput, match="no trial has checked it"):
@@ -62,8 +62,8 @@ def test_only_a_checked_config_is_pinned_and_a_fault_ends_the_pin(store):
 
 
 def test_a_pin_on_an_older_build_does_not_make_that_build_the_default(store):
-    crown(store, A)
-    crown(store, B, build=dataclasses.replace(BUILD, source="edited"))
+    record_winner(store, A)
+    record_winner(store, B, build=dataclasses.replace(BUILD, source="edited"))
     store.pin(problem(), DEFAULT)
     assert store.view().best("swiglu", shape(), H200).config == B
 
@@ -71,10 +71,10 @@ def test_a_pin_on_an_older_build_does_not_make_that_build_the_default(store):
 @pytest.mark.parametrize("name", ["id", "card", "host"])
 def test_winners_follow_a_withdrawal_and_its_undoing(store, name):
     bad = enrolled(store, host="bad node")
-    crown(store, A)
-    crown(store, B, bad)
-    crown(store, B, bad, width=64)
-    crown(store, C, width=2)
+    record_winner(store, A)
+    record_winner(store, B, bad)
+    record_winner(store, B, bad, width=64)
+    record_winner(store, C, width=2)
     stored = len(store.list_trials(0, 100))
 
     assert store.set_withdrawn(getattr(bad, name), True) == Withdrawal(runs=1, winners_changed=2)
@@ -88,7 +88,7 @@ def test_winners_follow_a_withdrawal_and_its_undoing(store, name):
 
 def test_faults_follow_a_withdrawal_in_both_directions(store):
     bad = enrolled(store)
-    crown(store, A)
+    record_winner(store, A)
     store.add_trials(problem(), RUN, [Trial(B, Status.WRONG)])
     store.add_trials(problem(), bad, [Trial(A, Status.WRONG), retried(B)])
     store.pin(problem(), B)
@@ -99,7 +99,7 @@ def test_faults_follow_a_withdrawal_in_both_directions(store):
 
 
 def test_a_withdrawn_worker_loses_its_lease_and_changes_nothing_more(store):
-    crown(store, A)
+    record_winner(store, A)
     submit(store)
     lease = store.claim((bad := enrolled(store)).id)
     store.set_withdrawn(bad.id, True)
@@ -112,8 +112,8 @@ def test_a_withdrawn_worker_loses_its_lease_and_changes_nothing_more(store):
 
 
 def test_the_commands_answer_alike_from_a_service_and_from_its_database(store, either_database, tmp_path):
-    crown(store, A)
-    crown(store, B, bad := enrolled(store, host="node-7"))
+    record_winner(store, A)
+    record_winner(store, B, bad := enrolled(store, host="node-7"))
     (tmp_path / "shapes.csv").write_text("Rows;Width\r\n4;64\r\n8;64\r\n")
     axes = ["swiglu", "rows=100", "width=5760", "dtype=bf16"]
     with service() as http:
@@ -139,7 +139,7 @@ def test_the_commands_answer_alike_from_a_service_and_from_its_database(store, e
 
 def test_a_fault_that_a_worker_found_outdated_returns_with_its_withdrawal_and_only_then(store):
     lenient, bystander = enrolled(store), enrolled(store)
-    crown(store, B)
+    record_winner(store, B)
     store.add_trials(problem(rows=100), bystander, [timed(B, 1.0)])
     store.add_trials(problem(rows=100), RUN, [Trial(B, Status.WRONG, check="strict")])
     store.add_finals(problem(), lenient, finals(B), outdated=["strict"])
@@ -153,7 +153,7 @@ def test_a_fault_that_a_worker_found_outdated_returns_with_its_withdrawal_and_on
 
 def test_a_pin_lasts_while_any_trusted_run_vouches_for_it_and_returns_with_an_undo(store):
     first, second = enrolled(store), enrolled(store)
-    crown(store, A)
+    record_winner(store, A)
     for run in (first, second):
         store.add_trials(problem(), run, [timed(B, 9.0)])
     store.pin(problem(), B)
@@ -169,8 +169,8 @@ def test_a_pin_survives_a_new_axis_and_can_still_be_ended(store):
     def best():
         return store.view().best("swiglu", shape(), H200).config
 
-    crown(store, A)
-    crown(store, B)
+    record_winner(store, A)
+    record_winner(store, B)
     store.pin(problem(), A)
     axes = (*SPECS["swiglu"].axes, Axis("clamp", "bool", default=False))
     store.register(H200, [dataclasses.replace(SPECS["swiglu"], axes=axes)])
@@ -185,7 +185,7 @@ def test_a_withdrawn_winner_does_not_linger_in_the_disk_cache(store, monkeypatch
         return Client(url).best("swiglu", device=H200.name, **shape()).match
 
     monkeypatch.setenv("TILETUNE_REPORT_MISSES", "0")
-    crown(store, A)
+    record_winner(store, A)
     share_winners(store, H200)
     with service() as http:
         http.put("/v1/withdrawals", json={"worker": RUN.card})

@@ -137,7 +137,7 @@ def test_a_silent_workers_shape_is_taken_up_again_but_not_for_ever(store):
         let_pass(store, seconds=59)
         assert store.claim(enrolled(store).id) is None
         let_pass(store, seconds=2)
-    store.queue.tend()
+    store.queue.expire()
     store.finish(tokens[-1], None)
     ended = store.queue.job(job.id)
     assert (ended.state, "3 workers took swiglu" in ended.error) == ("failed", True)
@@ -241,7 +241,7 @@ def test_misses_beyond_the_cap_wait_and_crowd_out_no_other_device_or_build(store
     store.queue.report([miss(50, device=H100)])
     assert (open_widths(store), store.queue.depth().waiting_misses) == ([6, 8, 50, 102], 3)
     work_off(store, run)
-    store.queue.tend()
+    store.queue.expire()
     assert open_widths(store) == [2, 4, 50, 102]
 
 
@@ -261,7 +261,7 @@ def test_a_miss_without_a_worker_expires_and_returns_when_one_comes(store):
     requested = submit(store, build=NEWER, budget=1)
     let_pass(store, minutes=61)
     store.queue.report([miss(build=NEWER)])
-    store.queue.tend()
+    store.queue.expire()
     still_there, expired = store.queue.jobs(None, 10)
     assert (still_there.state, expired.state, expired.error[:29]) == (
         "queued",
@@ -270,7 +270,7 @@ def test_a_miss_without_a_worker_expires_and_returns_when_one_comes(store):
     )
     store.queue.cancel(requested.id)
     run = enrolled(store, build=NEWER)
-    store.queue.tend()
+    store.queue.expire()
     assert work_off(store, run) == [shape()]
 
 
@@ -280,7 +280,7 @@ def test_the_remembered_misses_are_bounded_and_those_without_a_worker_go_first(s
     enrolled(store)
     store.queue.report([miss(2), miss(4), miss(4), miss(6), miss(6), *[miss(8, build=NEWER)] * 9])
     monkeypatch.undo()
-    store.queue.tend()
+    store.queue.expire()
     assert open_widths(store) == [4, 6]
 
 
@@ -289,9 +289,9 @@ def test_tuned_misses_make_room_for_new_ones(store, monkeypatch):
     monkeypatch.setattr(misses, "MOST_REMEMBERED", 2)
     store.queue.report([miss(2), miss(4)])
     run = enrolled(store)
-    store.queue.tend()
+    store.queue.expire()
     work_off(store, run)
     store.queue.report([miss(6, build=NEWER), miss(8, build=NEWER)])
     enrolled(store, build=NEWER)
-    store.queue.tend()
+    store.queue.expire()
     assert open_widths(store) == [6, 8]

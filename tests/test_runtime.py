@@ -18,20 +18,20 @@ from triton.runtime.errors import OutOfResources
 
 from tests.processes import eventually, service, tiletune, tiletune_json
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
-from tests.records import ALLOWED, BUILD, BUILT_IN, H100, H200, RUN, SPECS, crown, problem, shape, winner
+from tests.records import ALLOWED, BUILD, BUILT_IN, H100, H200, RUN, SPECS, problem, record_winner, shape, winner
 from tiletune.cli import machine
 from tiletune.client import Client, choices, explain, precompile, refresh, resolve, runtime
 from tiletune.client.registry import find_kernel
 from tiletune.client.winners import disk_cache, miss_reporter, sources
-from tiletune.client.winners.device_winners import Shelf
-from tiletune.client.winners.loader import Library
+from tiletune.client.winners.device_winners import DeviceWinners
+from tiletune.client.winners.loader import WinnerLoader
 from tiletune.core import snapshot
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.folders import cache_folder
-from tiletune.core.lookup.index import Catalog
+from tiletune.core.lookup.index import WinnerIndex
 from tiletune.core.records import Build, Fault, Status, Trial
-from tiletune.core.sheet import Sheet
+from tiletune.core.sheet import LazySnapshot
 from tiletune.kernels.routing import routing
 from tiletune.kernels.swiglu.tuning import SWIGLU
 from tiletune.tuner.compile.compiler import watch_launches
@@ -71,8 +71,8 @@ def on_gpus(monkeypatch, *devices):
 
 def test_each_gpu_model_of_a_process_gets_its_own_winner_or_one_that_fits(store, http, monkeypatch):
     other_arch = Device("NVIDIA A100", "sm_80", 108, 166_912, 2**25)
-    crown(store, config(256), shared_memory=147_456, **SMALL)
-    crown(store, config(1024), device=other_arch, **SMALL)
+    record_winner(store, config(256), shared_memory=147_456, **SMALL)
+    record_winner(store, config(1024), device=other_arch, **SMALL)
     block_on = on_gpus(monkeypatch, H200, other_arch, NVL, SMALL_CARD)
     assert [block_on(index) for index in (0, 1, 2, 3, 0)] == [256, 1024, 256, 512, 256]
 
@@ -90,7 +90,7 @@ def test_with_no_service_a_similar_gpu_of_the_machine_borrows_from_the_cache(mon
 
 
 def test_an_older_cache_file_of_the_same_database_is_not_believed(store, monkeypatch):
-    crown(store, config(256), **SMALL)
+    record_winner(store, config(256), **SMALL)
     machine.share_winners(store, NVL)
     os.utime(next(cache_folder().rglob("*.json")), (0, 0))
     store.set_withdrawn(RUN.id, True)
@@ -123,9 +123,9 @@ def test_sources_rank_by_tier_then_service_cache_and_package(store, http, monkey
         dataclasses.replace(winner({"BLOCK": 3}, **at), shipped=True) for at in (everywhere, cached_too, only_shipped)
     ]
     content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], packaged))
-    monkeypatch.setattr(sources, "shipped", lambda: sources.Source(sources.SHIPPED, [Sheet(content)]))
-    crown(store, {"BLOCK": 11}, **everywhere)
-    crown(store, {"BLOCK": 11}, build=Build("3.5.0", "aaaa"), **only_shipped)
+    monkeypatch.setattr(sources, "shipped", lambda: sources.Source(sources.SHIPPED, [LazySnapshot(content)]))
+    record_winner(store, {"BLOCK": 11}, **everywhere)
+    record_winner(store, {"BLOCK": 11}, build=Build("3.5.0", "aaaa"), **only_shipped)
     cache(winner({"BLOCK": 2}, **everywhere), winner({"BLOCK": 2}, **cached_too))
     answers = [
         Client().best("swiglu", device=H200.name, **shape(**at)) for at in (everywhere, cached_too, only_shipped)
@@ -138,9 +138,9 @@ def test_sources_rank_by_tier_then_service_cache_and_package(store, http, monkey
 
 @pytest.mark.shipped
 def test_explain_names_the_source_the_tier_and_why_each_better_candidate_was_skipped(store, http, device, caplog):
-    crown(store, {"BLOCK": "removed"}, **here())
-    crown(store, config(128), **here(build=dataclasses.replace(SWIGLU.build, triton="3.0.0")))
-    crown(store, config(2048), **here(rows=16))
+    record_winner(store, {"BLOCK": "removed"}, **here())
+    record_winner(store, config(128), **here(build=dataclasses.replace(SWIGLU.build, triton="3.0.0")))
+    record_winner(store, config(2048), **here(rows=16))
     store.add_trials(problem(**here()), RUN, [Trial(config(2048), Status.WRONG, reason="differs")])
     cache(winner(config(1024), **here(rows=32)))
     found = explain("swiglu", **SMALL)
@@ -262,8 +262,8 @@ def test_after_precompile_no_launch_on_the_gpu_compiles(device):
 
 
 def test_threads_share_one_request_and_never_each_others_config(store, http, monkeypatch):
-    crown(store, config(256), **SMALL)
-    crown(store, config(1024), **SMALL | {"width": 4096})
+    record_winner(store, config(256), **SMALL)
+    record_winner(store, config(1024), **SMALL | {"width": 4096})
     block_on, asked, real, start = on_gpus(monkeypatch, H200), [], sources.served, threading.Barrier(8)
     monkeypatch.setattr(sources, "served", lambda url, device, _: asked.append(url) or real(url, device, 30))
 
@@ -285,8 +285,8 @@ def test_a_resolved_config_is_the_callers_to_change():
 
 
 def test_a_bucket_settled_during_a_capture_keeps_its_config_and_later_ones_get_the_services(store, http, monkeypatch):
-    crown(store, config(256), **SMALL)
-    crown(store, config(1024), **SMALL | {"rows": 1024})
+    record_winner(store, config(256), **SMALL)
+    record_winner(store, config(1024), **SMALL | {"rows": 1024})
     block_on = on_gpus(monkeypatch, H200)
     with monkeypatch.context() as capture:
         capture.setattr(choices, "is_capturing", lambda: True)
@@ -295,7 +295,7 @@ def test_a_bucket_settled_during_a_capture_keeps_its_config_and_later_ones_get_t
 
 
 def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store, http, monkeypatch):
-    crown(store, config(256), **SMALL)
+    record_winner(store, config(256), **SMALL)
     block_on, real = on_gpus(monkeypatch, H200), sources.served
     refresh(every=0.1)
     assert block_on(0) == 256
@@ -308,7 +308,7 @@ def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store
         return runtime.settled
 
     assert after_two_more_reloads() is after_two_more_reloads()
-    crown(store, config(1024), **SMALL)
+    record_winner(store, config(1024), **SMALL)
     eventually(lambda: block_on(0) == 1024, 30)
     http.process.kill()
     after_two_more_reloads()
@@ -318,12 +318,12 @@ def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store
 
 
 def test_a_child_forked_during_a_load_loads_refreshes_and_reports_for_itself(no_gpu, store, http):
-    crown(store, config(256), **here())
+    record_winner(store, config(256), **here())
     python("""
 import os, threading
 from tests.processes import eventually
 from tests.programs import SMALL, config, here
-from tests.records import BUILT_IN, crown
+from tests.records import BUILT_IN, record_winner
 from tiletune.client import misses, refresh, resolve, sources
 from tiletune.store import Store
 real, loading, forked = sources.served, threading.Event(), threading.Event()
@@ -338,9 +338,9 @@ loading.wait()
 child = os.fork()
 forked.set()
 if not child:
-    crown(Store(), config(1024), **here(rows=16))
+    record_winner(Store(), config(1024), **here(rows=16))
     eventually(lambda: resolve("swiglu", **SMALL | {"rows": 16}).config == config(1024), 60)
-    crown(Store(), config(2048), **here(rows=16))
+    record_winner(Store(), config(2048), **here(rows=16))
     eventually(lambda: resolve("swiglu", **SMALL | {"rows": 16}).config == config(2048), 60)
     resolve("swiglu", **SMALL | {"width": 9000})
     eventually(lambda: any(job.shapes[0]["width"] == 9000 for job in Store().queue.jobs(None, 9)), 60)
@@ -383,7 +383,7 @@ def test_a_service_that_failed_the_load_is_not_waited_for_again_at_exit(monkeypa
 
 def test_eight_ranks_share_a_cache_folder(store, http):
     for width in range(2, 100, 2):
-        crown(store, {"BLOCK": width}, width=width)
+        record_winner(store, {"BLOCK": width}, width=width)
     program = f"""
 import sys
 from tiletune.client import Client, library
@@ -400,10 +400,10 @@ for turn in range(20):
 
 
 def test_an_unchanged_snapshot_is_not_sent_again(store, http, monkeypatch):
-    crown(store, {"BLOCK": 2})
+    record_winner(store, {"BLOCK": 2})
     sizes, real = [], sources.service._read
     monkeypatch.setattr(sources.service, "_read", lambda *args: sizes.append(len(body := real(*args))) or body)
-    origins = [Library(http.url).shelf(H200).sources[0].sheets[0].count("swiglu") for _ in range(2)]
+    origins = [WinnerLoader(http.url).shelf(H200).sources[0].sheets[0].count("swiglu") for _ in range(2)]
     assert (origins, sizes[0] > 0, sizes[1]) == ([1, 1], True, 0)
 
 
@@ -427,9 +427,9 @@ def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tun
         by_slot[place["device"], place["build"], *spec.bucket(made.problem.shape).values()] = made
     faults = [Fault(problem(**place), ALLOWED[1], Status.WRONG, "") for place in [*faulted, asked]]
     content = snapshot.encode(snapshot.Snapshot([spec], list(by_slot.values()), None, faults))
-    whole, wanted = Catalog([spec], by_slot.values(), faults), problem(**asked)
+    whole, wanted = WinnerIndex([spec], by_slot.values(), faults), problem(**asked)
     for variant in (content, json.dumps(json.loads(content), indent=1).encode()):
-        shelf = Shelf([sources.Source("file", [sheet := Sheet(variant)])])
+        shelf = DeviceWinners([sources.Source("file", [sheet := LazySnapshot(variant)])])
         assert bool(sheet.head.winners) == (bool(tuned) and variant is not content)
         build = shelf.build(spec, wanted.device, None, None)
         assert build == whole.build("swiglu", wanted.device)

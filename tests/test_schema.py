@@ -12,7 +12,7 @@ from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from tests.records import H200, SPECS, crown, served, shape
+from tests.records import H200, SPECS, record_winner, served, shape
 from tiletune.core.errors import BadInput
 from tiletune.core.jobs import Offer
 from tiletune.core.records import Run
@@ -84,7 +84,7 @@ def test_a_database_of_each_revision_opens_whole(either_database, revision, tmp_
 
 
 def test_a_file_name_may_hold_a_percent_sign(tmp_path):
-    crown(Store(str(tmp_path / "100% new.db")), {"BLOCK": 2})
+    record_winner(Store(str(tmp_path / "100% new.db")), {"BLOCK": 2})
     assert served(Store(str(tmp_path / "100% new.db"))) == [{"BLOCK": 2}]
 
 
@@ -114,7 +114,7 @@ def test_a_database_that_is_not_ours_to_change_is_refused_untouched(either_datab
             rows = {table.name: rows for table, rows in contents(connection).items()}
         return rows, store.database.path and store.database.path.read_bytes()
 
-    crown(store, {"BLOCK": 2})
+    record_winner(store, {"BLOCK": 2})
     store.database.close()
     with connect(either_database) as connection:
         connection.exec_driver_sql(statement)

@@ -13,14 +13,14 @@ import torch
 
 from benchmarks.calls import calls_for, recorded_launches
 from tests.processes import tiletune_json
-from tests.records import DEFAULT, H100, RUN, SPECS, crown, finals, served
+from tests.records import DEFAULT, H100, RUN, SPECS, finals, record_winner, served
 from tiletune.client import Client, explain
 from tiletune.client.device import probe
 from tiletune.client.registry import find_kernel, load_kernels
 from tiletune.core import archive, ceilings, snapshot
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.files import read_content
-from tiletune.core.lookup.index import Catalog
+from tiletune.core.lookup.index import WinnerIndex
 from tiletune.core.records import SHIPPED_HOST, Build
 from tiletune.tuner.checking.outputs import find_difference
 from tiletune.tuner.shapes import suite_shapes
@@ -70,7 +70,7 @@ def shapes_around(winner):
 
 @pytest.mark.parametrize("source", [None, "another revision"])
 def test_they_are_lent_but_never_where_the_kernel_refuses_them(source):
-    catalog, matches, refused = Catalog(SPECS.values(), WINNERS), set(), []
+    catalog, matches, refused = WinnerIndex(SPECS.values(), WINNERS), set(), []
     for winner in WINNERS:
         tunable = find_kernel(winner.problem.kernel)
         for shape, device in itertools.product(shapes_around(winner), (winner.problem.device, H100)):
@@ -106,14 +106,14 @@ def test_in_a_database_they_yield_to_its_own_results_and_spare_no_finals(either_
 
 
 def test_their_device_does_not_make_the_fleets_only_device_ambiguous(store):
-    crown(store, {"BLOCK": 2}, device=INTERPRETER)
+    record_winner(store, {"BLOCK": 2}, device=INTERPRETER)
     assert tiletune_json("import", "--shipped")["winners"] == len(WINNERS)
     assert tiletune_json("jobs", "submit", "swiglu", "rows=1", "width=2", "dtype=fp32")["device"] == "interpreter"
 
 
 def test_the_script_adds_a_device_keeps_the_others_and_names_no_machine(store, tmp_path):
-    crown(store, {"BLOCK": 2}, device=(new := dataclasses.replace(H100, name="A new card")))
-    crown(store, {"BLOCK": 3}, device=INTERPRETER)
+    record_winner(store, {"BLOCK": 2}, device=(new := dataclasses.replace(H100, name="A new card")))
+    record_winner(store, {"BLOCK": 3}, device=INTERPRETER)
     subprocess.run(
         [sys.executable, SCRIPT, "--no-tuning", "--db", store.database.url, "--output", tmp_path], check=True
     )
@@ -124,7 +124,7 @@ def test_the_script_adds_a_device_keeps_the_others_and_names_no_machine(store, t
 
 
 def test_the_script_replaces_only_the_kernels_that_were_tuned_again(store, tmp_path):
-    crown(store, {"BLOCK": 2}, device=(device := WINNERS[0].problem.device))
+    record_winner(store, {"BLOCK": 2}, device=(device := WINNERS[0].problem.device))
     command = [sys.executable, SCRIPT, "--no-tuning", "--db", store.database.url, "--output", tmp_path]
     subprocess.run(command, check=True)
     written = snapshot.decode((tmp_path / snapshot.SHIPPED_PATH.name).read_bytes()).winners

@@ -14,9 +14,9 @@ from tests.records import (
     H200,
     RUN,
     SPECS,
-    crown,
     finals,
     problem,
+    record_winner,
     retried,
     served,
     shape,
@@ -60,8 +60,8 @@ def test_impossible_timings_are_refused(store, samples):
 
 
 def test_a_bucket_has_one_winner_and_keeps_its_history(store):
-    crown(store, A)
-    latest = crown(store, B, rows=100)
+    record_winner(store, A)
+    latest = record_winner(store, B, rows=100)
     assert (latest.time_us, latest.default_time_us) == (2.0, 3.0)
     assert store.view().winners == [latest]
     assert store.history(problem()).incumbent == B
@@ -79,7 +79,7 @@ def test_the_same_finals_again_change_nothing(store):
 
 
 def test_a_winner_found_wrong_anywhere_in_its_bucket_is_withdrawn(store):
-    crown(store, A)
+    record_winner(store, A)
     store.add_trials(problem(rows=100), RUN, [Trial(B, Status.WRONG)])
     assert served(store) == [A]
     revision = store.revision()
@@ -95,7 +95,7 @@ def test_a_bucket_never_borrows_a_config_that_failed_in_it(store, status):
         local = Client().best("swiglu", device=H200.name, **shape(rows=64))
         return {store.view().best("swiglu", shape(rows=64), H200).match, local.match}
 
-    crown(store, A)
+    record_winner(store, A)
     store.add_trials(problem(rows=50), RUN, [Trial(A, status)])
     assert (answers(), served(store)) == ({"default"}, [A])
     store.add_trials(problem(rows=50), RUN, [retried(A)])
@@ -103,23 +103,23 @@ def test_a_bucket_never_borrows_a_config_that_failed_in_it(store, status):
 
 
 def test_lookups_follow_a_reverted_edit(store):
-    crown(store, A)
-    crown(store, B, build=dataclasses.replace(BUILD, source="edited"))
+    record_winner(store, A)
+    record_winner(store, B, build=dataclasses.replace(BUILD, source="edited"))
     store.add_finals(problem(), RUN, store.history(problem()).finals[0])
     assert store.view().best("swiglu", shape(), H200).config == A
 
 
 def test_finals_on_a_busy_card_do_not_unseat_a_winner_from_a_quiet_one(store):
-    quiet = crown(store, A)
+    quiet = record_winner(store, A)
     trials = [dataclasses.replace(timed(config, time), disturbed="shared") for config, time in ((A, 9.0), (B, 1.0))]
     assert store.add_finals(problem(), RUN, Finals(tuple(trials), A, A)) == quiet
 
 
 def test_hints_come_from_other_builds_similar_devices_and_neighbours(store):
-    crown(store, {"from": "neighbour"}, rows=512)
-    crown(store, {"from": "similar device"}, device=H100)
-    crown(store, {"from": "other build"}, build=dataclasses.replace(BUILD, source="bbbb"))
-    crown(store, {"from": "other dtype"}, dtype="float32")
+    record_winner(store, {"from": "neighbour"}, rows=512)
+    record_winner(store, {"from": "similar device"}, device=H100)
+    record_winner(store, {"from": "other build"}, build=dataclasses.replace(BUILD, source="bbbb"))
+    record_winner(store, {"from": "other dtype"}, dtype="float32")
     assert [hint["from"] for hint in store.hints(problem()) if "from" in hint] == [
         "other build",
         "similar device",
@@ -136,7 +136,7 @@ def test_a_fault_that_another_tuner_found_during_the_finals_bars_their_winner(st
 
 
 def test_finals_must_be_whole_and_their_own(store):
-    crown(store, A)
+    record_winner(store, A)
     (stored,) = store.history(problem()).finals
     uneven = Finals((timed(B, 1.0), timed(DEFAULT, 3.0, 3.0)), DEFAULT)
     for rows, bad in [(128, uneven), (128, Finals((), DEFAULT)), (128, Finals(stored.trials, DEFAULT)), (4096, stored)]:
@@ -148,10 +148,10 @@ def test_finals_must_be_whole_and_their_own(store):
 def test_a_view_that_follows_changes_equals_one_that_is_loaded_anew(store):
     wider = dataclasses.replace(SPECS["swiglu"], axes=(*SPECS["swiglu"].axes, Axis("clamp", "bool", default=False)))
     steps = [
-        lambda: crown(store, A),
-        lambda: crown(store, B, rows=100),
-        lambda: crown(store, A, build=dataclasses.replace(BUILD, triton="3.9.0")),
-        lambda: crown(store, B, device=H100, rows=256),
+        lambda: record_winner(store, A),
+        lambda: record_winner(store, B, rows=100),
+        lambda: record_winner(store, A, build=dataclasses.replace(BUILD, triton="3.9.0")),
+        lambda: record_winner(store, B, device=H100, rows=256),
         lambda: store.add_trials(
             problem(build=dataclasses.replace(BUILD, triton="3.9.0")), RUN, [Trial(A, Status.WRONG)]
         ),

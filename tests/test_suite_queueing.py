@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.records import BUILD, H200, RUN, SPECS, crown, problem, shape, timed
+from tests.records import BUILD, H200, RUN, SPECS, problem, record_winner, shape, timed
 from tests.release.interface import ask
 from tiletune.api.app import create_app
-from tiletune.backends.http import Remote
+from tiletune.backends.http import HttpBackend
 from tiletune.cli.commands.worker import _queue
 from tiletune.cli.desk import DatabaseDesk, ServiceDesk
 from tiletune.core import archive, codec
@@ -42,28 +42,28 @@ def start(request, store, monkeypatch):
     else:
         app, url = create_app(store, {}), "http://127.0.0.1"
         monkeypatch.setattr("tiletune.client.winners.http.call", call)
-        with contextlib.closing(Remote(url, threading.Event())) as remote:
+        with contextlib.closing(HttpBackend(url, threading.Event())) as remote:
             backends = ServiceDesk(url), remote
             yield queued
 
 
 def test_a_tuned_suite_is_not_queued_again_but_a_new_build_is(store, start):
     for rows, config in ((4, A), (64, A), (3, B)):
-        crown(store, config, rows=rows)
+        record_winner(store, config, rows=rows)
     store.pin(problem(rows=64), A)
     assert start() == []
     assert start(dataclasses.replace(BUILD, source="edited")) == [4, 64]
 
 
 def test_an_interrupted_shape_is_queued_once(store, start):
-    crown(store, A, rows=4)
+    record_winner(store, A, rows=4)
     store.add_trials(problem(rows=64), RUN, [timed(A, 2.0)])
     assert start() == start() == [64]
 
 
 def test_a_shape_that_lost_its_winner_is_queued(store, start):
     for rows in (4, 64):
-        crown(store, A, rows=rows)
+        record_winner(store, A, rows=rows)
     store.add_trials(problem(rows=3), RUN, [Trial(A, Status.WRONG)])
     assert start() == [4]
 
@@ -72,11 +72,11 @@ def test_shipped_winners_spare_no_tuning_and_merging_them_again_undoes_none(stor
     pieces, elsewhere = [], Store(str(tmp_path / "shipped.db"))
     with contextlib.closing(elsewhere.database):
         for rows in (4, 64):
-            crown(elsewhere, A, dataclasses.replace(RUN, id="shipped", host=SHIPPED_HOST), rows=rows)
+            record_winner(elsewhere, A, dataclasses.replace(RUN, id="shipped", host=SHIPPED_HOST), rows=rows)
         elsewhere.export(Form.TRIALS, Selection(), pieces.append)
     store.merge(archive.decode(b"".join(pieces)))
     for rows in (4, 3):
-        crown(store, B, rows=rows)
+        record_winner(store, B, rows=rows)
     store.merge(archive.decode(b"".join(pieces)))
     assert start() == [64]
     assert {winner.problem.shape["rows"]: winner.config for winner in store.view().winners} == {3: B, 64: A}

@@ -12,7 +12,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from tests.processes import service, tiletune, tiletune_json
-from tests.records import DEFAULT, H100, H200, RUN, SPECS, crown, finals, problem, retried, served, shape, timed
+from tests.records import DEFAULT, H100, H200, RUN, SPECS, finals, problem, record_winner, retried, served, shape, timed
 from tiletune.client import Client
 from tiletune.core import archive, spreadsheet
 from tiletune.core.archive import Form
@@ -47,12 +47,12 @@ def wrong(config):
 def source(tmp_path):
     """Three winners, one of them pinned; a fault; and a withdrawn run."""
     with contextlib.closing((store := Store(str(tmp_path / "source.db"))).database):
-        crown(store, {"BLOCK": 2})
-        crown(store, {"BLOCK": 3}, device=H100)
-        crown(store, {"BLOCK": 4}, width=2)
+        record_winner(store, {"BLOCK": 2})
+        record_winner(store, {"BLOCK": 3}, device=H100)
+        record_winner(store, {"BLOCK": 4}, width=2)
         store.pin(problem(width=2), DEFAULT)
         store.add_trials(problem(), RUN, [timed({"BLOCK": 5, "MODE": "-x"}, 4.0, 6.0), wrong({"BLOCK": 6})])
-        crown(store, {"BLOCK": 7}, run=SICK, width=4)
+        record_winner(store, {"BLOCK": 7}, run=SICK, width=4)
         store.set_withdrawn("sick", True)
         yield store
 
@@ -78,11 +78,11 @@ def test_trials_join_winners_that_were_imported_without_them(either_database, st
 
 def test_the_newer_winner_is_served_unless_a_pin_or_a_fault_outranks_it(either_database, store, source):
     for width in (10, 12, 14):
-        crown(store, {"BLOCK": 20}, width=width)
-        crown(source, {"BLOCK": 30}, width=width)
+        record_winner(store, {"BLOCK": 20}, width=width)
+        record_winner(source, {"BLOCK": 30}, width=width)
     store.pin(problem(width=12), DEFAULT)
     store.add_trials(problem(width=14), RUN, [wrong({"BLOCK": 30})])
-    crown(store, {"BLOCK": 40})
+    record_winner(store, {"BLOCK": 40})
     merged(store, exported(source))
 
     def block(width):
@@ -94,11 +94,11 @@ def test_the_newer_winner_is_served_unless_a_pin_or_a_fault_outranks_it(either_d
 
 
 def test_an_imported_fault_unseats_its_config_but_not_again_once_it_is_lifted(either_database, store, source):
-    crown(store, {"BLOCK": 6})
+    record_winner(store, {"BLOCK": 6})
     merged(store, content := exported(source, kernel="swiglu", device="nvidia_h200"))
     assert {"BLOCK": 6} not in served(store)
     store.add_trials(problem(), RUN, [dataclasses.replace(retried({"BLOCK": 6}), check="check")])
-    crown(store, {"BLOCK": 6})
+    record_winner(store, {"BLOCK": 6})
     merged(store, content)
     assert ({"BLOCK": 6} in served(store), store.view().devices) == (True, [H200])
 
@@ -115,13 +115,13 @@ def test_an_old_imported_pass_never_lifts_a_newer_fault(either_database, store, 
 
 def test_imported_winners_can_be_withdrawn_and_stay_so(either_database, store, source):
     merged(store, content := exported(source, Form.WINNERS))
-    crown(store, {"BLOCK": 8}, run=SICK, width=100)
+    record_winner(store, {"BLOCK": 8}, run=SICK, width=100)
     store.set_withdrawn("sick", True)
     assert len(served(store)) == 3
     store.set_withdrawn("imported", True)
     merged(store, content)
     assert served(store) == []
-    crown(source, {"BLOCK": 9}, width=200)
+    record_winner(source, {"BLOCK": 9}, width=200)
     merged(store, exported(source, Form.WINNERS))
     assert served(store) == [{"BLOCK": 9}]
 
@@ -129,7 +129,7 @@ def test_imported_winners_can_be_withdrawn_and_stay_so(either_database, store, s
 @pytest.mark.parametrize("form", [Form.WINNERS, Form.TRIALS])
 def test_a_config_that_is_wrong_again_after_its_fault_was_lifted_is_barred_again(either_database, store, source, form):
     source.add_trials(problem(), RUN, [dataclasses.replace(retried({"BLOCK": 6}), check="check")])
-    crown(source, {"BLOCK": 6})
+    record_winner(source, {"BLOCK": 6})
     merged(store, exported(source))
     assert {"BLOCK": 6} in served(store)
     source.add_trials(problem(), RUN, [wrong({"BLOCK": 6})])

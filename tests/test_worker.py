@@ -17,7 +17,7 @@ from tests.records import enrolled, submit
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
 from tiletune.store import Store
-from tiletune.tuner.lease import Attempts
+from tiletune.tuner.lease import LeaseKeeper
 from tiletune.tuner.processes.child import Stopped
 
 # No shipped result has these dtypes, so a first launch is a miss.
@@ -125,7 +125,7 @@ def test_sigterm_to_all_of_a_workers_processes_blames_nothing_and_ends_even_a_hu
 def test_a_worker_that_stalls_loses_its_lease():
     store = Store(lease_seconds=0.5)
     job, stalled, other = submit(store), enrolled(store), enrolled(store)
-    attempts = Attempts(store, threading.Event(), stall_seconds=0.2)
+    attempts = LeaseKeeper(store, threading.Event(), stall_seconds=0.2)
     with attempts.holding(store.claim(stalled.id)):
         assert eventually(lambda: store.claim(other.id), 30).job == job.id
         attempts.poll()

@@ -42,7 +42,7 @@ def patiently(call: Callable[[], Answer], stop: threading.Event, also_denied: bo
         pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
 
 
-class Attempts(Observer):
+class LeaseKeeper(Observer):
     """The `Results` of a worker's tuner. It stops the sweep when the lease is lost or the worker is told to end."""
 
     def __init__(self, dispatcher: Dispatcher, stop: threading.Event, stall_seconds: float) -> None:

@@ -58,7 +58,7 @@ def check_fits(tunable: Tunable, shape: Shape, device: Device, memory: int) -> N
         )
 
 
-def awkward_twin(tunable: Declared, shape: Shape) -> Shape:
+def unaligned_shape(tunable: Declared, shape: Shape) -> Shape:
     """A shape of the same bucket whose varying sizes are odd where the kernel allows it, so that masks matter."""
     twin = dict(shape)
     for axis in tunable.spec.axes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from tiletune.client.autotuning.kernel import Decorated
+from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.client.autotuning.workloads import check_given
 from tiletune.client.registry import Declared
 from tiletune.client.tunable import Tunable
@@ -19,12 +19,12 @@ from tiletune.tuner.measure.gpu_lock import card_lock
 from tiletune.tuner.measure.recipes import Recipe, code_of
 from tiletune.tuner.measure.recorded_recipes import FromWorkload
 from tiletune.tuner.measure.runner import Runner
-from tiletune.tuner.processes.child import START_SECONDS, CallFailed, Disposable
+from tiletune.tuner.processes.child import START_SECONDS, CallFailed, ChildProcess
 from tiletune.tuner.recording.entries import Recorded
 from tiletune.tuner.shapes import check_fits
 from tiletune.tuner.sweep.prepare import Subject, declared_subject
 from tiletune.tuner.sweep.prepare_recorded import recorded_subject, workload_subject
-from tiletune.tuner.sweep.sweep import Observer, Options, Outcome, Sweep
+from tiletune.tuner.sweep.sweep import Observer, SearchOptions, Sweep, TaskResult
 
 if TYPE_CHECKING:
     from tiletune.tuner.measure.measurer import Machine
@@ -35,7 +35,7 @@ class Tuner:
 
     def __init__(self, results: Results, pool: CompilePool, modules: Sequence[str], gpu: int, seconds: float) -> None:
         self.results, self._pool, self._seconds = results, pool, seconds
-        self._bench = Disposable("tiletune.tuner.measure.measurer:Bench", modules, gpu)
+        self._bench = ChildProcess("tiletune.tuner.measure.measurer:Measurer", modules, gpu)
         # In the background, so that the caller's own imports overlap the start of the processes.
         starter = ThreadPoolExecutor(1)
         self._probing = starter.submit(self._start)
@@ -50,7 +50,7 @@ class Tuner:
         device = self.machine.device
         if isinstance(kernel, Tunable):
             check_fits(kernel, shape, device, self.machine.memory)
-        elif isinstance(kernel, Decorated):
+        elif isinstance(kernel, AutotunedKernel):
             check_given(kernel, shape)
         elif kernel.device != device:
             raise BadInput(
@@ -62,7 +62,7 @@ class Tuner:
                 f"{self.machine.triton}; run the tiletune of the program's environment"
             )
 
-    def workload_shape(self, kernel: Decorated, axes: Mapping[str, object]) -> Shape:
+    def workload_shape(self, kernel: AutotunedKernel, axes: Mapping[str, object]) -> Shape:
         """Runs the workload to learn the axes that it decides itself, such as strides and other tensors' dtypes."""
         given = {name: kernel.spec.axis(name).parse(value) for name, value in axes.items()}
         check_given(kernel, given)
@@ -75,8 +75,8 @@ class Tuner:
         return shape
 
     def tune(
-        self, kernel: Declared | Recorded, shape: Shape, options: Options, observer: Observer | None = None
-    ) -> Outcome:
+        self, kernel: Declared | Recorded, shape: Shape, options: SearchOptions, observer: Observer | None = None
+    ) -> TaskResult:
         self.check_fits(kernel, shape)
         device, run, watcher = self.machine.device, self.machine.run, observer or Observer()
         self.results.register(device, [kernel.spec])
@@ -120,6 +120,6 @@ class Tuner:
 def _subject(kernel: Declared | Recorded, shape: Shape, seed: int, new_runner: Callable[[Recipe], Runner]) -> Subject:
     if isinstance(kernel, Tunable):
         return declared_subject(kernel, shape, seed)
-    if isinstance(kernel, Decorated):
+    if isinstance(kernel, AutotunedKernel):
         return workload_subject(kernel, shape, seed, new_runner)
     return recorded_subject(kernel, new_runner)

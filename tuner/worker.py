@@ -12,10 +12,10 @@ from tiletune.core.devices import Device
 from tiletune.core.errors import Denied, NotFound, TiletuneError, Unavailable, Unfit
 from tiletune.core.jobs import Lease, Offer
 from tiletune.core.values import describe
-from tiletune.tuner.lease import Attempts, patiently
+from tiletune.tuner.lease import LeaseKeeper, patiently
 from tiletune.tuner.processes.child import START_SECONDS, Stopped, explain
 from tiletune.tuner.shapes import valid_shape
-from tiletune.tuner.sweep.sweep import Options
+from tiletune.tuner.sweep.sweep import SearchOptions
 from tiletune.tuner.tuner import Tuner
 
 # Jobs come in bursts, so a worker asks less often the longer it has been idle.
@@ -32,7 +32,7 @@ class Worker:
         self, dispatcher: Dispatcher, new_tuner: Callable[[Results], Tuner], stop: threading.Event, trial_seconds: float
     ) -> None:
         self._dispatcher, self._stop, self._is_enrolled = dispatcher, stop, False
-        self._attempts = Attempts(dispatcher, stop, stall_seconds=2 * (START_SECONDS + trial_seconds))
+        self._attempts = LeaseKeeper(dispatcher, stop, stall_seconds=2 * (START_SECONDS + trial_seconds))
         self.tuner = new_tuner(self._attempts)
         self._tunables: Mapping[str, Declared] = {}
 
@@ -116,7 +116,7 @@ class Worker:
         tunable = self._tunables[lease.kernel]
         try:
             shape = valid_shape(tunable, lease.shape)
-            outcome = self.tuner.tune(tunable, shape, Options(budget=lease.budget), self._attempts)
+            outcome = self.tuner.tune(tunable, shape, SearchOptions(budget=lease.budget), self._attempts)
         except (Stopped, Unfit):
             raise
         except Exception as error:  # A declaration's own code may raise anything.

@@ -31,7 +31,7 @@ class MissReceipt(BaseModel):
     """A reason for each miss that cannot become a job, or need not."""
 
 
-class PlainLookups:
+class FastLookup:
     """Answers a well-formed `GET /v1/best` ahead of FastAPI's routing and validation, which cost more than the lookup.
 
     Any other request goes on to the route, which words the refusal.

@@ -31,7 +31,7 @@ def leave(service: Service, worker: Text) -> None:
 
 @router.post("/claim")
 def claim(service: Service, worker: Text) -> Lease | None:
-    service.upkeep.excuse_silence()
+    service.upkeep.extend_leases()
     return service.store.claim(worker)
 
 

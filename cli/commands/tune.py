@@ -25,7 +25,7 @@ from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES
 from tiletune.tuner.shapes import valid_shape
 
 if TYPE_CHECKING:
-    from tiletune.tuner.sweep.sweep import Options
+    from tiletune.tuner.sweep.sweep import SearchOptions
     from tiletune.tuner.tuner import Tuner
 
 
@@ -61,10 +61,10 @@ def tune(
 
     from tiletune.cli.program import record_program
     from tiletune.tuner.compile.pool import CompilePool
-    from tiletune.tuner.sweep.sweep import Options
+    from tiletune.tuner.sweep.sweep import SearchOptions
     from tiletune.tuner.tuner import Tuner
 
-    settings, modules = Options(strategy, budget, seconds, seed, fresh), modules or []
+    settings, modules = SearchOptions(strategy, budget, seconds, seed, fresh), modules or []
     given, report = options.assignments(None if run else axes), Report()
     store = machine.open_for_writing(db, shares_faults=True)
 
@@ -131,7 +131,7 @@ def _work(
     return list(work.values())
 
 
-def _tune_now(tuner: "Tuner", settings: "Options", recorded: Recorded) -> Config | None:
+def _tune_now(tuner: "Tuner", settings: "SearchOptions", recorded: Recorded) -> Config | None:
     """Whatever goes wrong here is reported when the launch is tuned again, after the program has ended."""
     say(f"The program reads the best_config of {recorded.name}, so it waits while that launch is tuned.")
     try:
@@ -142,7 +142,7 @@ def _tune_now(tuner: "Tuner", settings: "Options", recorded: Recorded) -> Config
         tuner.rest()
 
 
-def _tune_all(tuner: "Tuner", work: list[Work], settings: "Options", report: Report) -> None:
+def _tune_all(tuner: "Tuner", work: list[Work], settings: "SearchOptions", report: Report) -> None:
     from tiletune.cli.progress import ProgressBar
 
     report.kernels = {kernel.name for kernel, _ in work}

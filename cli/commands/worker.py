@@ -96,9 +96,9 @@ def _connect(
     if url is None:
         store = machine.open_for_writing(db, shares_faults=True)
         return store, DatabaseDesk(store), machine.winners_sharer(store)
-    from tiletune.backends.http import Remote
+    from tiletune.backends.http import HttpBackend
 
-    return stack.enter_context(contextlib.closing(Remote(url, stop))), ServiceDesk(url), lambda device: None
+    return stack.enter_context(contextlib.closing(HttpBackend(url, stop))), ServiceDesk(url), lambda device: None
 
 
 def _queue(desk: Desk, dispatcher: Dispatcher, device: Device, tunables: Iterable[Declared], suite: str) -> None:

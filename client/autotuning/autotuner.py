@@ -14,7 +14,7 @@ from triton.runtime.jit import KernelInterface
 from tiletune.client import hooks, runtime
 from tiletune.client.autotuning import space
 from tiletune.client.autotuning.first_launches import FirstLaunches
-from tiletune.client.autotuning.kernel import Decorated, Extras
+from tiletune.client.autotuning.kernel import AutotunedKernel, AutotuneOptions
 from tiletune.client.autotuning.keys import Keys
 from tiletune.client.autotuning.launch import Launch
 from tiletune.client.autotuning.serving import Candidates
@@ -29,8 +29,10 @@ from tiletune.core.errors import BadInput
 Workload = TypeVar("Workload", bound=Callable[..., Any])
 
 
-class Autotuned(Autotuner):  # type: ignore[misc]
-    def __init__(self, function: Any, configs: Any, key: Any, extras: Extras, pre_hook: Any, **options: Any) -> None:
+class ServingAutotuner(Autotuner):  # type: ignore[misc]
+    def __init__(
+        self, function: Any, configs: Any, key: Any, extras: AutotuneOptions, pre_hook: Any, **options: Any
+    ) -> None:
         if not hasattr(function, "arg_names") or inspect.isfunction(function):
             raise BadInput("autotune must stand above triton.jit")
         if isinstance(key, str):
@@ -48,11 +50,11 @@ class Autotuned(Autotuner):  # type: ignore[misc]
         self.own_pre_hook = pre_hook
         if pre_hook is not None:
             self.pre_hook: Callable[..., Any] = pre_hook
-        self.declaration = Decorated(self, function, extras, default)
+        self.declaration = AutotunedKernel(self, function, extras, default)
         register_decorated(self.declaration)
 
-    def __copy__(self) -> "Autotuned":
-        twin: Autotuned = object.__new__(type(self))
+    def __copy__(self) -> "ServingAutotuner":
+        twin: ServingAutotuner = object.__new__(type(self))
         twin.__dict__.update(vars(self), pruning=dict(self.pruning), _bound_launch=twin._launch)
         twin._declare_again()
         return twin
@@ -177,7 +179,7 @@ class Autotuned(Autotuner):  # type: ignore[misc]
 
     def _declare_again(self) -> None:
         old, self._selector = self.declaration, None
-        self.declaration = Decorated(self, self._inner, old.extras, old.default_config)
+        self.declaration = AutotunedKernel(self, self._inner, old.extras, old.default_config)
         self.declaration.workload = old.workload
         self._forget()
 

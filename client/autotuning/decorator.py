@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tiletune.client.autotuning.kernel import Extras
+from tiletune.client.autotuning.kernel import AutotuneOptions
 
 
 def autotune(
@@ -38,14 +38,14 @@ def autotune(
     `compare` says what must agree of an output whose layout depends on the config, such as the sum of partial sums.
     Its functions take the tensor, and the `triton.Config` too if they have a parameter named `config`.
     """
-    extras = Extras(
+    extras = AutotuneOptions(
         name, ranged, {} if axes is None else axes, default, reference, {} if compare is None else compare, atol, rtol
     )
 
     def decorate(function: Any) -> Any:
-        from tiletune.client.autotuning.autotuner import Autotuned
+        from tiletune.client.autotuning.autotuner import ServingAutotuner
 
-        return Autotuned(
+        return ServingAutotuner(
             function,
             configs,
             key,

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tiletune.client import runtime
-from tiletune.client.autotuning.kernel import Decorated
-from tiletune.client.autotuning.launch import Launch, Survivor
+from tiletune.client.autotuning.kernel import AutotunedKernel
+from tiletune.client.autotuning.launch import AllowedConfig, Launch
 from tiletune.client.autotuning.serving import Candidates
 from tiletune.client.device import probe
 from tiletune.client.fallbacks import failures_of
@@ -28,7 +28,7 @@ class Pick(NamedTuple):
     """The keys and axes that must keep these values."""
 
 
-def pick(kernel: Decorated, survivors: Sequence[Any], arguments: dict[str, Any]) -> Pick:
+def pick(kernel: AutotunedKernel, survivors: Sequence[Any], arguments: dict[str, Any]) -> Pick:
     if not survivors:
         raise ValueError(f"the pruning function of {kernel.name} left no config")
     with torch.utils._python_dispatch._disable_current_modes():
@@ -53,9 +53,9 @@ def known_value(value: Any) -> Any:
     return value
 
 
-def _choose(launch: Launch, traced: dict[str, Any], symbolic: dict[str, Any]) -> tuple[Survivor, list[str]]:
+def _choose(launch: Launch, traced: dict[str, Any], symbolic: dict[str, Any]) -> tuple[AllowedConfig, list[str]]:
     """Inductor has no other config to fall back on, so each is compiled on trial."""
-    kernel, default, tried = launch.kernel, launch.searched[0], list[tuple[Survivor, list[str]]]()
+    kernel, default, tried = launch.kernel, launch.searched[0], list[tuple[AllowedConfig, list[str]]]()
     for each in (candidates := Candidates(launch)):
         is_tuned = candidates.is_winner and each.values != default.values
         names = _sizes_to_keep(launch, each, is_tuned, symbolic)
@@ -71,7 +71,7 @@ def _choose(launch: Launch, traced: dict[str, Any], symbolic: dict[str, Any]) ->
     return tried[0]  # If Triton refuses all, Inductor reports this one's error.
 
 
-def _sizes_to_keep(launch: Launch, survivor: Survivor, is_tuned: bool, symbolic: dict[str, Any]) -> list[str]:
+def _sizes_to_keep(launch: Launch, survivor: AllowedConfig, is_tuned: bool, symbolic: dict[str, Any]) -> list[str]:
     kernel, device = launch.kernel, probe()
     keys = [key for key in kernel.keys if isinstance(symbolic.get(key), torch.SymInt | torch.SymFloat)]
     if runtime.settled.has_faults(kernel, device):
@@ -101,13 +101,13 @@ def _is_dynamic(value: Any) -> bool:
     )
 
 
-def _has_dropped_options(kernel: Decorated, config: Any) -> bool:
+def _has_dropped_options(kernel: AutotunedKernel, config: Any) -> bool:
     """Inductor compiles without `maxnreg`, `num_ctas` and the like, which gives a binary that nobody has checked."""
     kept = {"num_warps", "num_stages", *kernel.parameters, *(config.kwargs if torch.version.hip else ())}
     return any(name not in kept and (name, value) != ("num_ctas", 1) for name, value in config.all_kwargs().items())
 
 
-def _completed(kernel: Decorated, arguments: dict[str, Any], config: Any) -> Any:
+def _completed(kernel: AutotunedKernel, arguments: dict[str, Any], config: Any) -> Any:
     completed = copy.copy(config)
     completed.kwargs = config.kwargs | kernel.compute(arguments | config.all_kwargs())
     return completed

@@ -7,7 +7,7 @@ from typing import Any
 
 from tiletune.client import hooks
 from tiletune.client.autotuning.decorator import autotune
-from tiletune.client.autotuning.kernel import Extras, default_name
+from tiletune.client.autotuning.kernel import AutotuneOptions, default_name
 from tiletune.client.notices import log, warn
 from tiletune.core.errors import BadInput, some_of
 from tiletune.core.names import is_called
@@ -22,11 +22,11 @@ def install(options: Mapping[str, Mapping[str, Any]] | None = None) -> list[str]
     Returns the kernels that still tune themselves; call it again after the imports to include theirs.
     `options` maps a kernel's name, or its ending, to the arguments that only tiletune's `autotune` has.
     """
-    known = [field.name for field in dataclasses.fields(Extras)]
+    known = [field.name for field in dataclasses.fields(AutotuneOptions)]
     for kernel, given in (options or {}).items():
         if not isinstance(given, Mapping) or not given.keys() <= set(known):
             raise BadInput(f"the options of kernel {kernel!r} must be a dict with some of {', '.join(known)}")
-        Extras(**given)
+        AutotuneOptions(**given)
     _options.update(options or {})
     take_over()
     if hooks.observer is not None:
@@ -51,12 +51,12 @@ def take_over() -> None:
 def left_to_triton() -> list[str]:
     from triton.runtime.autotuner import Autotuner
 
-    from tiletune.client.autotuning.autotuner import Autotuned
+    from tiletune.client.autotuning.autotuner import ServingAutotuner
 
     kinds = tuple(_with_subclasses(Autotuner))
     autotuners = [each for each in gc.get_referrers(*kinds) if type(each) in kinds and hasattr(each, "base_fn")]
     # torch.compile makes copies of ours.
-    ours = {each.base_fn for each in autotuners if isinstance(each, Autotuned)}
+    ours = {each.base_fn for each in autotuners if isinstance(each, ServingAutotuner)}
     theirs = (each for each in autotuners if each.base_fn not in ours and len(each.configs) > 1)
     return sorted({default_name(each.base_fn) for each in theirs})
 

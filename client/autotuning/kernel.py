@@ -33,7 +33,7 @@ _CHECK_REVISION = 2
 
 
 @dataclass(frozen=True)
-class Extras:
+class AutotuneOptions:
     """The arguments of `autotune` that Triton's does not have."""
 
     name: str | None = None
@@ -59,7 +59,7 @@ class Extras:
                 raise BadInput(f"`{what}` must be a number of at least 0, not {value!r:.60}")
 
 
-class Decorated:
+class AutotunedKernel:
     """`autotuner` is the object that programs launch, and `inner` what it decorates.
 
     Its `configs` are read anew, as libraries replace them.
@@ -67,7 +67,7 @@ class Decorated:
 
     suites: Mapping[str, Sequence[grids.Grid]] = MappingProxyType({})
 
-    def __init__(self, autotuner: Any, inner: Any, extras: Extras, default_config: Any) -> None:
+    def __init__(self, autotuner: Any, inner: Any, extras: AutotuneOptions, default_config: Any) -> None:
         self.autotuner, self.extras, self.default_config = autotuner, extras, default_config
         self.workload: Callable[..., Any] | None = None
         self.heuristics, self.function = _unwrap(inner)
@@ -114,7 +114,7 @@ class Decorated:
         return build_of(_digest([self._code.digest, hooks]) if hooks else self._code.digest)
 
     @property
-    def check_source(self) -> str:
+    def check_hash(self) -> str:
         """Changes with what judges a config."""
         return self._judge if self.extras.reference else self._judge + _digest(self.default({}))
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tiletune.client.autotuning.dtypes import is_nested, nested_dtypes
-from tiletune.client.autotuning.kernel import Arguments, Decorated
+from tiletune.client.autotuning.kernel import Arguments, AutotunedKernel
 from tiletune.client.autotuning.space import as_scalar
 from tiletune.client.device import index_reader
 
@@ -35,7 +35,7 @@ class Keys:
     def __init__(self) -> None:
         self._written: tuple[list[str], Callable[..., Hashable]] | None = None
 
-    def function_for(self, kernel: Decorated, arguments: Arguments) -> Callable[..., Hashable]:
+    def function_for(self, kernel: AutotunedKernel, arguments: Arguments) -> Callable[..., Hashable]:
         """One that suits these arguments, and those seen before."""
         written = self._written
         forms = [_form_of_type(arguments.get(name)) for name in kernel.variables]
@@ -46,7 +46,7 @@ class Keys:
             self._written = written = forms, self._write(kernel, forms)
         return written[1]
 
-    def _write(self, kernel: Decorated, forms: list[str]) -> Callable[..., Hashable]:
+    def _write(self, kernel: AutotunedKernel, forms: list[str]) -> Callable[..., Hashable]:
         current_gpu = index_reader()
         scope: dict[str, Any] = {
             "_tt_own": object(),

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from tiletune.client.autotuning.kernel import Arguments, Decorated
+from tiletune.client.autotuning.kernel import Arguments, AutotunedKernel
 from tiletune.core.caching import cached
 from tiletune.core.values import Config, Shape, canonical
 
 
-class Survivor(NamedTuple):
+class AllowedConfig(NamedTuple):
     values: Config
     config: Any
     """Triton's object, as the pruning function returned it."""
@@ -19,7 +19,7 @@ class Launch:
     """`kwargs` has `grid` and `warmup` too, as Triton's pruning functions get them. `pruned` spares the pruning."""
 
     def __init__(
-        self, kernel: Decorated, args: Sequence[Any], kwargs: dict[str, Any], pruned: Sequence[Any] | None = None
+        self, kernel: AutotunedKernel, args: Sequence[Any], kwargs: dict[str, Any], pruned: Sequence[Any] | None = None
     ) -> None:
         self.kernel, self.args, self.kwargs = kernel, args, kwargs
         self._positional = dict(zip(kernel.parameters, args, strict=False))
@@ -38,23 +38,23 @@ class Launch:
         return self.kernel.shape_of(self.arguments)
 
     @cached
-    def modelled(self) -> list[Survivor]:
+    def modelled(self) -> list[AllowedConfig]:
         """What `perf_model` and `top_k` leave."""
         if len(self.survivors) > 1 and self.kernel.autotuner.pruning["perf_model"]:
             return self._described(self._prune([each.config for each in self.survivors], early_config_prune=None))
         return self.survivors
 
     @cached
-    def searched(self) -> list[Survivor]:
+    def searched(self) -> list[AllowedConfig]:
         """The default first, then the others that are `modelled`."""
         wanted = self.kernel.default_config and self.kernel.values_of(self.kernel.default_config)
         default = [each for each in self.survivors if each.values == wanted][:1]
         return default + [each for each in self.modelled if each.values != wanted] or self.survivors[:1]
 
     @cached
-    def ordered(self) -> dict[str, Survivor]:
+    def ordered(self) -> dict[str, AllowedConfig]:
         """All survivors by the canonical text of their values, in the order in which an untuned launch tries them."""
-        ordered: dict[str, Survivor] = {}
+        ordered: dict[str, AllowedConfig] = {}
         for each in (*self.searched, *self.survivors):
             ordered.setdefault(canonical(each.values), each)
         return ordered
@@ -68,5 +68,5 @@ class Launch:
         stand_in = SimpleNamespace(configs=list(configs), nargs=dict(self._positional), **rules)
         return list(Autotuner.prune_configs(stand_in, self.kwargs))
 
-    def _described(self, configs: Sequence[Any]) -> list[Survivor]:
-        return list(map(Survivor, self.kernel.values_of_all(configs), configs))
+    def _described(self, configs: Sequence[Any]) -> list[AllowedConfig]:
+        return list(map(AllowedConfig, self.kernel.values_of_all(configs), configs))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from tiletune.client import hooks, runtime
-from tiletune.client.autotuning.launch import Launch, Survivor
+from tiletune.client.autotuning.launch import AllowedConfig, Launch
 from tiletune.client.device import probe
 from tiletune.client.notices import warn
 from tiletune.core.values import Config, canonical, describe
@@ -22,7 +22,7 @@ class Candidates:
         self.is_winner = False
         """Of the last one."""
 
-    def __iter__(self) -> Iterator[Survivor]:
+    def __iter__(self) -> Iterator[AllowedConfig]:
         launch, kernel, device = self._launch, self._launch.kernel, probe()
         if len(launch.survivors) == 1 and not self._choices.has_faults(kernel, device):
             yield launch.survivors[0]
@@ -37,7 +37,7 @@ class Candidates:
             self._warn_once("has no winner", "so it launches a default config, which may be slow")
         yield from (launch.ordered[canonical(each)] for each in fallbacks if each not in self._refused)
 
-    def refuse(self, survivor: Survivor, reason: object) -> None:
+    def refuse(self, survivor: AllowedConfig, reason: object) -> None:
         launch = self._launch
         self._refused.append(survivor.values)
         if self.is_winner:
@@ -45,7 +45,7 @@ class Candidates:
         if len(launch.survivors) > 1:
             self._choices.refuse(launch.kernel, launch.shape, probe(), survivor.values, str(reason) or repr(reason))
 
-    def _next_winner(self, untried: dict[str, Survivor]) -> Survivor | None:
+    def _next_winner(self, untried: dict[str, AllowedConfig]) -> AllowedConfig | None:
         kernel, allowed = self._launch.kernel, [each.values for each in untried.values()]
         if (winner := runtime.choose(self._choices, kernel, self._launch.shape, probe(), allowed).winner) is None:
             return None

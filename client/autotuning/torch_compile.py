@@ -12,7 +12,7 @@ import torch
 
 from tiletune.client import runtime
 from tiletune.client.autotuning.graph_configs import known_value, pick
-from tiletune.client.autotuning.kernel import Decorated
+from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.client.device import probe
 from tiletune.client.registry import tunables
 from tiletune.core.records import Fault, Winner
@@ -22,7 +22,7 @@ _TAG = "|tiletune:"
 # A guard on the remainder holds a size as one on the size would, but torch does not take it for a static one.
 _MODULUS = 2**61 - 1
 
-_kernels: weakref.WeakValueDictionary[int, Decorated] = weakref.WeakValueDictionary()
+_kernels: weakref.WeakValueDictionary[int, AutotunedKernel] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _handover = threading.local()
 _in_graphs = ModuleType("configs")
@@ -33,7 +33,7 @@ def is_tracing() -> bool:
     return torch._guards.CompileContext.try_get() is not None
 
 
-def selector(kernel: Decorated, prune: Callable[..., Any] | None) -> Callable[..., list[Any]]:
+def selector(kernel: AutotunedKernel, prune: Callable[..., Any] | None) -> Callable[..., list[Any]]:
     """A pruning function. Dynamo traces it, so it reaches the kernel only through a number."""
     number = next(_numbers)
     heuristics, axes, _kernels[number] = tuple(kernel.heuristics), dict(kernel.extras.axes), kernel
@@ -107,7 +107,9 @@ def _traced_value(variable: Any) -> Any:
 def _tag_compile_caches() -> None:
     """torch keys its cache of a `triton_op` on the kernel's source, so it would keep serving a replaced winner."""
     shelf = runtime.settled.library.shelf(probe())
-    winners = [w for each in list(tunables.values()) if isinstance(each, Decorated) for w in shelf.winners(each.spec)]
+    winners = [
+        w for each in list(tunables.values()) if isinstance(each, AutotunedKernel) for w in shelf.winners(each.spec)
+    ]
     records: list[Winner | Fault] = [*winners, *(fault for sheet in shelf.sheets for fault in sheet.head.faults)]
     facts = sorted(canonical([type(r).__name__, r.problem.kernel, r.problem.shape, r.config]) for r in records)
     own = torch.compiler.config.cache_key_tag.partition(_TAG)[0]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tiletune.client.autotuning.dtypes import DTYPE
-from tiletune.client.autotuning.kernel import Decorated
+from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.core.errors import BadInput
 
 
-def check_workload(kernel: Decorated, workload: Callable[..., Any]) -> None:
+def check_workload(kernel: AutotunedKernel, workload: Callable[..., Any]) -> None:
     offered = [*(axis.name for axis in kernel.spec.axes), "device"]
     for name in _needs(workload):
         if name not in offered:
@@ -18,7 +18,7 @@ def check_workload(kernel: Decorated, workload: Callable[..., Any]) -> None:
             )
 
 
-def check_given(kernel: Decorated, axes: Mapping[str, Any]) -> Callable[..., Any]:
+def check_given(kernel: AutotunedKernel, axes: Mapping[str, Any]) -> Callable[..., Any]:
     """Returns the workload, if there is one and `axes` are enough for it."""
     if kernel.workload is None:
         raise BadInput(
@@ -32,7 +32,7 @@ def check_given(kernel: Decorated, axes: Mapping[str, Any]) -> Callable[..., Any
     return kernel.workload
 
 
-def run_workload(kernel: Decorated, axes: Mapping[str, Any], device: Any) -> None:
+def run_workload(kernel: AutotunedKernel, axes: Mapping[str, Any], device: Any) -> None:
     import torch
 
     workload = check_given(kernel, axes)

@@ -10,7 +10,7 @@ from tiletune.core.caching import cached
 from tiletune.core.devices import Device
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.lookup.faults import FaultIndex
-from tiletune.core.lookup.index import Catalog, Match
+from tiletune.core.lookup.index import Match, WinnerIndex
 from tiletune.core.names import full_name
 from tiletune.core.records import Build, Winner
 from tiletune.core.values import Shape
@@ -19,14 +19,14 @@ _MOST_REMEMBERED = 4096
 _SAME_BUCKET = (Match.EXACT, Match.OTHER_BUILD)
 
 
-class Shelf:
+class DeviceWinners:
     """What it answers never changes, so any thread may use it."""
 
     def __init__(self, ordered: Sequence[Source]) -> None:
         self.sources, self.sheets = ordered, [sheet for source in ordered for sheet in source.sheets]
         heads = (sheet.head for sheet in [*self.sheets, *sources.shipped().sheets][::-1])
         self._specs = {spec.name: spec for head in heads for spec in head.kernels}
-        self._catalogs: dict[object, Catalog] = {}
+        self._catalogs: dict[object, WinnerIndex] = {}
         self._latest: dict[str, list[Winner]] = {}
 
     @cached
@@ -45,7 +45,7 @@ class Shelf:
     def ranking(
         self, spec: KernelSpec, shape: Shape, device: Device, build: Build
     ) -> Iterator[tuple[Match, Winner, str | None]]:
-        """As `Catalog.ranking`. The first two tiers need only the few winners that differ in their bucketed axes."""
+        """As `WinnerIndex.ranking`. The first two tiers need only the few winners that differ in bucketed axes."""
         for is_near in (True, False):
             equal = [axis for axis in spec.axes if not (axis.bucketed if is_near else axis.ranged)]
             for ranked in self._catalog(spec, equal, shape).ranking(
@@ -64,7 +64,7 @@ class Shelf:
         if triton is not None and source is not None:
             return Build(triton, source)
         if (catalog := self._catalogs.get(spec)) is None:
-            catalog = self._catalogs[spec] = Catalog([spec], self._latest_of(spec.name))
+            catalog = self._catalogs[spec] = WinnerIndex([spec], self._latest_of(spec.name))
         return catalog.build(spec.name, device, triton, source)
 
     def described(self, device: Device, kernel: str) -> Device:
@@ -87,11 +87,11 @@ class Shelf:
             self._latest[kernel] = [winner for sheet in self.sheets for winner in sheet.latest(kernel)]
         return self._latest[kernel]
 
-    def _catalog(self, spec: KernelSpec, equal: Sequence[Axis], shape: Shape) -> Catalog:
+    def _catalog(self, spec: KernelSpec, equal: Sequence[Axis], shape: Shape) -> WinnerIndex:
         """An earlier source wins a bucket; within a source, the latest winner does."""
         values = {axis.name: shape[axis.name] for axis in equal}
         if (catalog := self._catalogs.get(key := (spec, *values.items()))) is None:
-            catalog = Catalog([spec], ())
+            catalog = WinnerIndex([spec], ())
             catalog.faults = self.faults
             untyped = [axis.name for axis in equal if axis.kind == "any"]
             for source in self.sources:

@@ -5,24 +5,24 @@ import threading
 
 from tiletune.client.notices import warn
 from tiletune.client.winners import http, miss_reporter, sources
-from tiletune.client.winners.device_winners import Shelf
+from tiletune.client.winners.device_winners import DeviceWinners
 from tiletune.client.winners.sources import Source
 from tiletune.core.devices import Device
 
 LONGEST_WAIT_SECONDS = 1.0
 
 
-class Library:
+class WinnerLoader:
     """Any thread may use it, and a forked child too."""
 
     def __init__(self, url: str | None) -> None:
         self.url, self._service_failed = url, False
-        self._shelves: dict[Device, Shelf] = {}
-        self._offline_shelves: dict[Device, Shelf] = {}
+        self._shelves: dict[Device, DeviceWinners] = {}
+        self._offline_shelves: dict[Device, DeviceWinners] = {}
         # By process, as a lock that another thread held during a fork stays locked in the child.
         self._locks: dict[int, threading.Lock] = {}
 
-    def shelf(self, device: Device, may_wait: bool = True) -> Shelf:
+    def shelf(self, device: Device, may_wait: bool = True) -> DeviceWinners:
         """Unless it `may_wait`, a first load leaves the service out, and does not stand for later ones."""
         if device in self._shelves:
             return self._shelves[device]
@@ -36,12 +36,12 @@ class Library:
                 self._shelves[device] = _shelve(device, sources.pinned() or self._ask_service(device))
             return self._shelves[device]
 
-    def is_final(self, shelf: Shelf) -> bool:
+    def is_final(self, shelf: DeviceWinners) -> bool:
         return shelf in list(self._shelves.values())
 
-    def reloaded(self) -> "Library | None":
+    def reloaded(self) -> "WinnerLoader | None":
         """For a background thread. None if nothing has changed, or if the service does not answer."""
-        new, old = Library(self.url), self._offline_shelves | self._shelves
+        new, old = WinnerLoader(self.url), self._offline_shelves | self._shelves
         for device in old:
             first = sources.pinned() or (
                 sources.served(self.url, device, sources.REQUEST_SECONDS) if self.url else None
@@ -66,9 +66,9 @@ class Library:
         return source
 
 
-def _shelve(device: Device, first: Source | None) -> Shelf:
+def _shelve(device: Device, first: Source | None) -> DeviceWinners:
     if first is not None and first.name == sources.PINNED:
-        return Shelf([first])
+        return DeviceWinners([first])
     ahead = [first] if first else []
     store = next((sheet.head.store for source in ahead for sheet in source.sheets), None)
-    return Shelf([*ahead, sources.cached(device, store), sources.shipped()])
+    return DeviceWinners([*ahead, sources.cached(device, store), sources.shipped()])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tiletune.client.notices import log
 
 
-class Ticker:
+class RefreshThread:
     def __init__(self, seconds: float, call: Callable[[], None]) -> None:
         self._seconds, self._call = seconds, call
         # By process: a forked child has no thread until it asks for one, and must not touch its parent's event.

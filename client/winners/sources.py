@@ -16,13 +16,13 @@ from tiletune.core import snapshot
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.files import read_content
-from tiletune.core.sheet import Sheet
+from tiletune.core.sheet import LazySnapshot
 
 PINNED, SERVICE, CACHE, SHIPPED = "TILETUNE_SNAPSHOT", "service", "disk cache", "shipped results"
 # A slow answer is no longer waited for, but still reaches the disk cache for the next process.
 REQUEST_SECONDS = 30.0
 
-_decoded: weakref.WeakValueDictionary[bytes, Sheet] = weakref.WeakValueDictionary()
+_decoded: weakref.WeakValueDictionary[bytes, LazySnapshot] = weakref.WeakValueDictionary()
 _warned: set[str] = set()
 
 
@@ -32,7 +32,7 @@ class UnreadablePin(BadInput):
 
 class Source(NamedTuple):
     name: str
-    sheets: Sequence[Sheet]
+    sheets: Sequence[LazySnapshot]
     trouble: str | None = None
 
 
@@ -88,16 +88,16 @@ def cached(device: Device, without_store: str | None) -> Source:
 
 @functools.cache
 def shipped() -> Source:
-    return Source(SHIPPED, [Sheet(snapshot.SHIPPED_PATH.read_bytes())])
+    return Source(SHIPPED, [LazySnapshot(snapshot.SHIPPED_PATH.read_bytes())])
 
 
-def _decode_intact(content: bytes) -> Sheet:
+def _decode_intact(content: bytes) -> LazySnapshot:
     if not (sheet := _decode(content)).is_intact and b'"checksum":"' in content:
         raise BadInput("its checksum does not match")
     return sheet
 
 
-def _decode(content: bytes) -> Sheet:
+def _decode(content: bytes) -> LazySnapshot:
     """The same bytes give the same object for as long as it is in use, so a reload that finds no change is cheap."""
     digest = hashlib.sha256(content).digest()
-    return _decoded.get(digest) or _decoded.setdefault(digest, Sheet(content))
+    return _decoded.get(digest) or _decoded.setdefault(digest, LazySnapshot(content))

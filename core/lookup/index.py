@@ -55,7 +55,7 @@ class _Place(NamedTuple):
     point: tuple[float, ...]
 
 
-class Catalog:
+class WinnerIndex:
     """Winners, indexed for lookups."""
 
     def __init__(self, specs: Iterable[KernelSpec], winners: Iterable[Winner], faults: Iterable[Fault] = ()) -> None:

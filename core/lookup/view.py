@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tiletune.core.devices import Device, normal_arch
 from tiletune.core.kernel_spec import KernelSpec
-from tiletune.core.lookup.index import Answer, Catalog
+from tiletune.core.lookup.index import Answer, WinnerIndex
 from tiletune.core.records import Fault, Problem, Winner
 from tiletune.core.snapshot import Snapshot
 
@@ -30,7 +30,7 @@ class View:
     """One thread at a time may use it."""
 
     def __init__(self, everything: Changes) -> None:
-        self.catalog, self._store_id = Catalog((), ()), everything.store_id
+        self.catalog, self._store_id = WinnerIndex((), ()), everything.store_id
         self.devices: Sequence[Device] = ()
         self._slots: dict[str, Sequence[Winner | Fault]] = {}
         self._described: dict[tuple[str, str | None, int | None], Device] = {}

@@ -44,10 +44,10 @@ def report(session: Session, misses: Sequence[Miss]) -> None:
         row.device, row.shape, row.reports, row.reported_at = miss.device, canonical(miss.shape), row.reports + 1, now
         if row.job_id is not None:
             session.get_one(JobRow, row.job_id).reports = row.reports
-    tend(session)
+    expire(session)
 
 
-def tend(session: Session) -> None:
+def expire(session: Session) -> None:
     """Expires the jobs that find no worker, and makes new ones, most reported first, where there is room."""
     fleet, now = Fleet(session), clock(session)
     open_jobs: Counter[str | None] = Counter()

@@ -49,11 +49,11 @@ class Queue:
         with self._database.writing() as session:
             misses.report(session, reported)
 
-    def tend(self) -> None:
+    def expire(self) -> None:
         """Does what only the passing of time calls for."""
         with self._database.writing() as session:
             leases.reclaim_lapsed(session)
-            misses.tend(session)
+            misses.expire(session)
 
     def extend_leases(self, seconds: float) -> None:
         with self._database.writing() as session:

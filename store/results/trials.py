@@ -14,7 +14,7 @@ from tiletune.core import limits
 from tiletune.core.backend import History
 from tiletune.core.devices import device_key
 from tiletune.core.errors import BadInput
-from tiletune.core.lookup.index import Catalog
+from tiletune.core.lookup.index import WinnerIndex
 from tiletune.core.records import SHIPPED_HOST, Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.values import Config, canonical
 from tiletune.store.db import rows
@@ -83,7 +83,7 @@ class Upload:
         stored = session.scalars(trusted(TrialRow.problem_id == problem.id, TrialRow.finals_id == row.id)).all()
         if self._late or self._run.withdrawn or not stored or stored[0].late:
             return None
-        winner = winners.crown(session, problem, row, stored, outdated, self._run.id)
+        winner = winners.record_winner(session, problem, row, stored, outdated, self._run.id)
         return rows.to_winner(winner) if winner else None
 
 
@@ -112,7 +112,7 @@ def history(session: Session, problem: Problem) -> History:
     searched = [trial for trial in own if trial.finals_id is None and trial.status != Status.DISPUTED]
     settled = {trial.config for trial in searched if not trial.late}
     finals = {row.id: row for row in session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem))}
-    holder, standing = winners.reigning(session, slot), list(map(rows.to_fault, faults.standing(session, slot)))
+    holder, standing = winners.current_winner(session, slot), list(map(rows.to_fault, faults.standing(session, slot)))
     return History(
         trials=[rows.to_trial(trial) for trial in searched if not (trial.late and trial.config in settled)],
         finals=[rows.to_finals(finals[number], own) for number in in_time if number is not None],
@@ -122,7 +122,7 @@ def history(session: Session, problem: Problem) -> History:
     )
 
 
-def hinting_winners(catalog: Catalog, problem: Problem) -> list[Winner]:
+def hinting_winners(catalog: WinnerIndex, problem: Problem) -> list[Winner]:
     return list(itertools.islice(catalog.neighbours(problem, HINTING_RATIO), HINTING_PROBLEMS))
 
 

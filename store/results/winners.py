@@ -16,11 +16,11 @@ from tiletune.store.db.rows import raise_revision, storable, to_finals
 from tiletune.store.results import faults
 
 
-def reigning(session: Session, slot: str) -> WinnerRow | None:
+def current_winner(session: Session, slot: str) -> WinnerRow | None:
     return session.scalar(select(WinnerRow).filter_by(slot=slot, retired_at=None))
 
 
-def crown(
+def record_winner(
     session: Session,
     problem: ProblemRow,
     row: FinalsRow,
@@ -33,7 +33,7 @@ def crown(
     known = faults.standing(session, problem.slot)
     barred = {fault.config for fault in known if fault.check_hash not in outdated}
     sound = tuple(trial for trial in finals.trials if canonical(trial.config) not in barred)
-    picked, holder = pick_winner(dataclasses.replace(finals, trials=sound)), reigning(session, problem.slot)
+    picked, holder = pick_winner(dataclasses.replace(finals, trials=sound)), current_winner(session, problem.slot)
     if picked is None:
         return None
     is_pinned = holder is not None and holder.finals_id is None
@@ -46,7 +46,7 @@ def crown(
         if fault.config == canonical(picked.config):
             fault.excused, fault.excused_by = True, by_run
     winner = new_row(session, problem, trials[0].run_id, picked, passed_trial(finals, finals.default), row.id)
-    seat(session, problem.slot, holder if is_pinned else winner)
+    set_current(session, problem.slot, holder if is_pinned else winner)
     return holder if is_pinned else winner
 
 
@@ -83,7 +83,7 @@ def outranks(session: Session, problem: ProblemRow, winner: Winner) -> bool:
     if any(fault.config == canonical(winner.config) for fault in faults.standing(session, problem.slot)):
         return False
     if winner.pinned:
-        return (holder := reigning(session, problem.slot)) is None or holder.finals_id is not None
+        return (holder := current_winner(session, problem.slot)) is None or holder.finals_id is not None
     if (last := _last_crowned(session, problem.slot)) is None:
         return True
     return (not winner.shipped, winner.tuned_at) > (last.run.host != SHIPPED_HOST, last.tuned_at)
@@ -103,14 +103,14 @@ def adopt(session: Session, problem: ProblemRow, winner: Winner, run_id: str, fi
         **{name: getattr(winner, name) for name in ("time_us", "default_time_us", "shared_memory", "tuned_at")},
     )
     session.add(row)
-    if is_served := (holder := reigning(session, problem.slot)) is None or holder.finals_id is not None:
-        seat(session, problem.slot, row)
+    if is_served := (holder := current_winner(session, problem.slot)) is None or holder.finals_id is not None:
+        set_current(session, problem.slot, row)
     return is_served
 
 
-def seat(session: Session, slot: str, winner: WinnerRow | None) -> None:
+def set_current(session: Session, slot: str, winner: WinnerRow | None) -> None:
     """Makes `winner` the one that is served."""
-    if (holder := reigning(session, slot)) is not None and holder is not winner:
+    if (holder := current_winner(session, slot)) is not None and holder is not winner:
         holder.retired_at = clock(session)
         session.flush()
     if winner is not None:
@@ -120,8 +120,8 @@ def seat(session: Session, slot: str, winner: WinnerRow | None) -> None:
 
 def withdraw(session: Session, slot: str, configs: Collection[str]) -> None:
     """Stops serving configs that were wrong or crashed in this bucket."""
-    if configs and (holder := reigning(session, slot)) is not None and holder.config in configs:
-        seat(session, slot, None if holder.finals_id is not None else successor(session, slot))
+    if configs and (holder := current_winner(session, slot)) is not None and holder.config in configs:
+        set_current(session, slot, None if holder.finals_id is not None else successor(session, slot))
 
 
 def successor(session: Session, slot: str) -> WinnerRow | None:

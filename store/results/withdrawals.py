@@ -38,7 +38,7 @@ def set_withdrawn(session: Session, worker: str, withdrawn: bool) -> Withdrawal:
     }
     revision, changed = rows.raise_revision(session), 0
     for some in _batches(slots):
-        changed += _elect(session, some, restores=not withdrawn)
+        changed += _choose_again(session, some, restores=not withdrawn)
         session.execute(delete(ChangeRow).where(ChangeRow.slot.in_(some)))
         session.connection().execute(insert(ChangeRow), [{"slot": slot, "revision": revision} for slot in some])
     return Withdrawal(len(runs), changed)
@@ -67,7 +67,7 @@ def _recount_faults(session: Session, runs: Sequence[str]) -> set[str]:
     return {slot for query in slots for slot in session.scalars(query)}
 
 
-def _elect(session: Session, slots: Sequence[str], restores: bool) -> int:
+def _choose_again(session: Session, slots: Sequence[str], restores: bool) -> int:
     """Seats each slot's pin if it is sound, else what `winners.successor` would. Returns how many changed."""
     standing = select(ProblemRow.slot, FaultRow.config).join(FaultRow).where(faults.BARS_BUCKET)
     barred = set(session.execute(standing.where(ProblemRow.slot.in_(slots))).all())

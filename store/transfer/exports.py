@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
 from tiletune.core import spreadsheet
-from tiletune.core.archive import Archive, Dossier, Draw, Entry
+from tiletune.core.archive import Archive, ArchivedTrial, FinalsHeader, ProblemHistory
 from tiletune.core.devices import device_key
 from tiletune.core.errors import NotFound
 from tiletune.core.names import full_name
@@ -123,16 +123,19 @@ def _trials(session: Session, problem: ProblemRow) -> Sequence[Any]:
     return session.connection().execute(query).all()
 
 
-def _dossier(session: Session, problem: ProblemRow) -> Dossier:
+def _dossier(session: Session, problem: ProblemRow) -> ProblemHistory:
     trials = _trials(session, problem)
     stored = {row.id: row for row in session.scalars(select(FinalsRow).filter_by(problem_id=problem.id))}
     draws = {
-        row.id: Draw(row.uid, json.loads(row.default_config), json.loads(row.incumbent_config or "null"))
+        row.id: FinalsHeader(row.uid, json.loads(row.default_config), json.loads(row.incumbent_config or "null"))
         for row in (stored[trial.finals_id] for trial in trials if trial.finals_id is not None)
     }
     uids: dict[int | None, str] = {number: draw.id for number, draw in draws.items()}
     entries = [
-        Entry(rows.to_trial(row), row.run_id, uids.get(row.finals_id), row.created_at, row.late) for row in trials
+        ArchivedTrial(rows.to_trial(row), row.run_id, uids.get(row.finals_id), row.created_at, row.late)
+        for row in trials
     ]
-    reigning = select(WinnerRow.finals_id).filter_by(slot=problem.slot, problem_id=problem.id, retired_at=None)
-    return Dossier(rows.to_problem(problem), list(draws.values()), entries, uids.get(session.scalar(reigning)))
+    current_winner = select(WinnerRow.finals_id).filter_by(slot=problem.slot, problem_id=problem.id, retired_at=None)
+    return ProblemHistory(
+        rows.to_problem(problem), list(draws.values()), entries, uids.get(session.scalar(current_winner))
+    )

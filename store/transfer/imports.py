@@ -11,7 +11,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tiletune.core import codec
-from tiletune.core.archive import Archive, Dossier, Draw
+from tiletune.core.archive import Archive, FinalsHeader, ProblemHistory
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import MADE_UP_SIZE, SHIPPED_HOST, Fault, Problem, Run, Status, Winner
@@ -85,7 +85,7 @@ def _in_turns(database: Database, add: Callable[[Session, Item], int], items: It
 
 
 class _Merger:
-    def __init__(self, known: Mapping[str, KernelSpec], dossiers: Iterable[Dossier], file_id: str) -> None:
+    def __init__(self, known: Mapping[str, KernelSpec], dossiers: Iterable[ProblemHistory], file_id: str) -> None:
         self._file_id = file_id
         self._specs, self._dossiers = known, {codec.dumps(dossier.problem): dossier for dossier in dossiers}
 
@@ -118,7 +118,7 @@ class _Merger:
         winners.withdraw(session, problem.slot, [] if fault.is_made_up else [config])
         return 1
 
-    def add_dossier(self, session: Session, dossier: Dossier) -> int:
+    def add_dossier(self, session: Session, dossier: ProblemHistory) -> int:
         problem, added = self._problem(session, dossier.problem), 0
         numbers: dict[str | None, int] = {draw.id: _finals(session, problem, draw).id for draw in dossier.finals}
         columns = {
@@ -139,8 +139,8 @@ class _Merger:
         if winner.pinned or draw is None:
             if twin is not None or not winners.outranks(session, problem, winner):
                 return 0
-            run = self._voucher(session, winner)
-            finals = None if winner.pinned else _finals(session, problem, Draw(_uid(winner), {}, None))
+            run = self._source_run(session, winner)
+            finals = None if winner.pinned else _finals(session, problem, FinalsHeader(_uid(winner), {}, None))
         else:
             run = session.get_one(RunRow, next(entry.run for entry in dossier.entries if entry.finals == draw.id))
             finals = _finals(session, problem, draw)
@@ -150,7 +150,7 @@ class _Merger:
                 return 0
         return 0 if run.withdrawn else winners.adopt(session, problem, winner, run.id, finals.id if finals else None)
 
-    def _voucher(self, session: Session, winner: Winner) -> RunRow:
+    def _source_run(self, session: Session, winner: Winner) -> RunRow:
         """The run that last checked a config. Failing that, a stand-in whose host lets an operator withdraw it."""
         wanted, entries = (winner.config, Status.OK), self._dossier(winner.problem).entries
         runs = [session.get_one(RunRow, e.run) for e in entries if (e.trial.config, e.trial.status) == wanted]
@@ -160,8 +160,8 @@ class _Merger:
         stand_in = Run(_NO_CARD, "unknown", "unknown", "unknown", rows.digest(host, self._file_id), host)
         return rows.run_row(session, stand_in)
 
-    def _dossier(self, problem: Problem) -> Dossier:
-        return self._dossiers.get(codec.dumps(problem), Dossier(problem))
+    def _dossier(self, problem: Problem) -> ProblemHistory:
+        return self._dossiers.get(codec.dumps(problem), ProblemHistory(problem))
 
     def _problem(self, session: Session, problem: Problem) -> ProblemRow:
         return rows.problem_row(session, self._specs[problem.kernel], problem, may_be_outdated=True)
@@ -174,7 +174,7 @@ def _uid(winner: Winner) -> str:
     return rows.digest(codec.dumps(fields).decode())
 
 
-def _finals(session: Session, problem: ProblemRow, draw: Draw) -> FinalsRow:
+def _finals(session: Session, problem: ProblemRow, draw: FinalsHeader) -> FinalsRow:
     row = session.scalar(select(FinalsRow).filter_by(uid=draw.id))
     if row is None:
         return rows.finals_row(session, problem, draw.id, draw.default, draw.incumbent)

@@ -15,7 +15,7 @@ from tiletune.core.errors import TiletuneError
 from tiletune.tuner.compile.pool import CompilePool
 from tiletune.tuner.processes.child import start_fork_server
 from tiletune.tuner.recording import allocations, program, recorder
-from tiletune.tuner.sweep.sweep import Options
+from tiletune.tuner.sweep.sweep import SearchOptions
 from tiletune.tuner.tuner import Tuner
 
 MODULES = [toys.__name__, "tests.decorated.partial_sums", "tests.counted_clock"]
@@ -58,7 +58,7 @@ def record(tmp_path, monkeypatch):
 def tune_recorded(record, tuner):
     def run(action, **options):
         (recorded,) = record(action).recorded
-        return tuner.tune(recorded, recorded.launches[0][0], Options(**options))
+        return tuner.tune(recorded, recorded.launches[0][0], SearchOptions(**options))
 
     return run
 
@@ -75,7 +75,7 @@ def tune_program(record, tuner):
         outcomes = []
         for recorded in record(program).recorded:
             try:
-                outcomes.append(tuner.tune(recorded, recorded.launches[0][0], Options(**options)))
+                outcomes.append(tuner.tune(recorded, recorded.launches[0][0], SearchOptions(**options)))
             except TiletuneError as error:
                 outcomes.append(error)
         share_winners(tuner.results, tuner.machine.device)

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tiletune.tuner.checking.output_check import Expectation
+from tiletune.tuner.checking.output_check import OutputCheck
 
 
 def differs(found, wanted, before=None, atol=None, rtol=None):
     start = torch.full_like(wanted, torch.nan) if before is None else before
-    return Expectation(wanted, start, [], atol, rtol).difference(found) is not None
+    return OutputCheck(wanted, start, [], atol, rtol).difference(found) is not None
 
 
 @pytest.mark.parametrize(("dtype", "rate"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-3)])
@@ -56,6 +56,6 @@ def test_an_fp8_value_may_be_one_step_off():
 
 def test_atomic_sums_in_16_bits_may_come_in_any_order_but_must_be_whole():
     parts, zeros = torch.randn(24, 2**15).bfloat16(), torch.zeros(2**15).bfloat16()
-    expected = Expectation(sum(parts), zeros, [], None, None, is_sum=True)
+    expected = OutputCheck(sum(parts), zeros, [], None, None, is_sum=True)
     assert expected.difference(sum(parts.flip(0))) is None
     assert expected.difference(sum(parts[1:])) is not None

@@ -11,7 +11,7 @@ from tests.decorated import partial_sums as sums
 from tests.decorated import toys
 from tiletune.client import autotune
 from tiletune.core.errors import TiletuneError
-from tiletune.tuner.sweep.sweep import Options
+from tiletune.tuner.sweep.sweep import SearchOptions
 
 N = 2**22 if HAS_GPU else 1024
 
@@ -32,7 +32,9 @@ def test_partial_sums_get_a_fast_config_and_wrong_ones_are_barred(tune_program, 
 
 
 def test_a_workload_is_followed_to_its_reduction(tuner):
-    outcome = tuner.tune(sums.WITH_WORKLOAD.declaration, {"n": N, "dtype": "float32", "dtypes": "same"}, Options())
+    outcome = tuner.tune(
+        sums.WITH_WORKLOAD.declaration, {"n": N, "dtype": "float32", "dtypes": "same"}, SearchOptions()
+    )
     assert (outcome.statuses, outcome.winner.config["BLOCK"]) == ({"ok": 3}, 512)
 
 

@@ -20,7 +20,7 @@ def serve(kernel, *winners, origin=None, wrong=()):
         return problem, {"num_warps": 4, "num_stages": 3} | parameters
 
     records = [Winner(*described(*each), 1.0, 2.0, 0, now()) for each in winners]
-    faults = [Fault(*described(*each), Status.WRONG, declared.check_source) for each in wrong]
+    faults = [Fault(*described(*each), Status.WRONG, declared.check_hash) for each in wrong]
     content = snapshot.encode(snapshot.Snapshot([declared.spec], records, faults=faults))
     disk_cache.write(probe(), origin or uuid.uuid4().hex, content)
     refresh()

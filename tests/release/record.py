@@ -12,7 +12,7 @@ from unittest import mock
 
 from tests.records import BUILD, DEFAULT, H100, H200, finals, timed
 from tests.release import interface
-from tiletune.backends.http import Remote
+from tiletune.backends.http import HttpBackend
 from tiletune.core.archive import Form
 from tiletune.core.axes import Axis
 from tiletune.core.errors import Unavailable
@@ -73,7 +73,7 @@ def _leave_uploads(token, data_home):
     stop.set()
     down = mock.patch("tiletune.client.winners.http.call", side_effect=Unavailable("down"))
     with down, mock.patch.dict(os.environ, XDG_DATA_HOME=str(data_home)):
-        remote = Remote(URL, stop)
+        remote = HttpBackend(URL, stop)
         remote.add_trials(problem(1600), RUN, [timed({"BLOCK": 7}, 2.0), timed(DEFAULT, 3.0)], token=token)
         for upload in (
             lambda: remote.add_finals(problem(1600), RUN, finals({"BLOCK": 7}), token=token),

@@ -23,7 +23,7 @@ BUILD_AND_CHECK = {
 @pytest.mark.parametrize("name", BUILD_AND_CHECK)
 def test_a_built_in_kernel_keeps_its_hashes(name):
     kernel = registry.find_kernel(name)
-    assert (kernel.build.source, kernel.check_source) == BUILD_AND_CHECK[name]
+    assert (kernel.build.source, kernel.check_hash) == BUILD_AND_CHECK[name]
 
 
 @pytest.mark.parametrize(

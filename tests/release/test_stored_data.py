@@ -14,7 +14,7 @@ from tests.release import record
 from tests.release.interface import ask
 from tests.release.saved import FOLDER, saved
 from tiletune.api.app import create_app
-from tiletune.backends.http import Remote
+from tiletune.backends.http import HttpBackend
 from tiletune.core import archive, codec
 from tiletune.core.archive import Form
 from tiletune.store import Store
@@ -84,7 +84,7 @@ def test_a_released_outbox_is_found_and_delivered(released, monkeypatch):
     monkeypatch.setattr("tiletune.client.winners.http.call", call)
     shutil.copytree(FOLDER / "data_home", os.environ["XDG_DATA_HOME"])
     released.queue.extend_leases(600)
-    with contextlib.closing(Remote(record.URL, threading.Event())):
+    with contextlib.closing(HttpBackend(record.URL, threading.Event())):
         eventually(lambda: len(statuses) == 3, 30)
     assert statuses == [200] * 3
     job = released.queue.job(1)

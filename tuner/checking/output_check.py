@@ -23,7 +23,7 @@ _NEAR_MISS, _LEAST_NEAR_RTOL, _MOST_NEAR_RTOL = 32, 1e-2, 0.1
 _CHUNK, _MOST_SAMPLED = 2**24, 2**20
 
 
-class Expectation:
+class OutputCheck:
     """Without `atol`, errors are measured against what the launch changed, so that small results and updates count."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Expectation:
             self._typical = self._median_change()
 
     @property
-    def is_telling(self) -> bool:
+    def can_detect_errors(self) -> bool:
         """Zeros and NaNs come out of a wrong config too."""
         if self.value.is_floating_point():
             return self._typical > 0
@@ -78,9 +78,9 @@ class Expectation:
         loose._rtol = max(self._rtol, min(max(_NEAR_MISS * self._rtol, _LEAST_NEAR_RTOL), _MOST_NEAR_RTOL))
         return not loose.mismatches(found).any()
 
-    def like(self, value: torch.Tensor, least_size: torch.Tensor | None = None) -> "Expectation":
+    def like(self, value: torch.Tensor, least_size: torch.Tensor | None = None) -> "OutputCheck":
         """Of another value, with this tolerance. An element's error may be that of one of `least_size`."""
-        other = Expectation(value, torch.zeros_like(value), (), self._atol, self._rtol)
+        other = OutputCheck(value, torch.zeros_like(value), (), self._atol, self._rtol)
         if least_size is not None:
             other._least_size = least_size.reshape(-1).nan_to_num(0, 0)
         return other

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tiletune.tuner.checking.buffers import bits
-from tiletune.tuner.checking.output_check import Expectation
+from tiletune.tuner.checking.output_check import OutputCheck
 from tiletune.tuner.checking.reductions import SUMS, Reduction
 
 # A sum would hide errors in a few elements, whereas another layout changes most of them.
@@ -25,7 +25,7 @@ class Launched(NamedTuple):
 class ReducedOutput:
     """Equal reductions alone prove little: a permuted output has them, and so has any softmax."""
 
-    def __init__(self, expected: Expectation, reductions: Sequence[Reduction], witness: Launched) -> None:
+    def __init__(self, expected: OutputCheck, reductions: Sequence[Reduction], witness: Launched) -> None:
         self._expected, self._reductions, self._witness = expected, reductions, witness
 
     def difference(self, found: torch.Tensor, launched: Launched) -> str | None:

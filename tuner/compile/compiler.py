@@ -54,7 +54,7 @@ class _Description(NamedTuple):
     reached: Reach
 
 
-class Verdict(NamedTuple):
+class CompileResult(NamedTuple):
     status: Status
     shared_memory: int = 0
     reason: str | None = None
@@ -128,7 +128,7 @@ class Compiler:
         hash_triton()
         self._functions: dict[tuple[str | bytes, str], tuple[Any, Reach]] = {}
 
-    def compile(self, request: Request) -> Verdict:
+    def compile(self, request: Request) -> CompileResult:
         """Answers OK without compiling where it has not the very same function and settings."""
         aim_at(request.target)
         with compiler_settings.applied(dict(request.settings)):
@@ -137,16 +137,16 @@ class Compiler:
                 specialization, options = pickle.loads(request.specialization)
                 source, key = _source_and_key(function, request.target, specialization, options)
             except Exception:  # A module may need the GPU, or be unknown here.
-                return Verdict(Status.OK)
+                return CompileResult(Status.OK)
             if key != request.key:
-                return Verdict(Status.OK)
+                return CompileResult(Status.OK)
             try:
                 binary = function.compile(source, options=vars(options))
             except (OSError, MemoryError):
                 raise  # The machine's fault, not the config's: a crash is tried again.
             except Exception as error:
-                return Verdict(Status.COMPILE_ERROR, reason=explain(error))
-        return Verdict(Status.OK, binary.metadata.shared)
+                return CompileResult(Status.COMPILE_ERROR, reason=explain(error))
+        return CompileResult(Status.OK, binary.metadata.shared)
 
     def _function(self, request: Request) -> Any:
         known = self._functions.get(name := (request.function, request.facts))

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from tiletune.core.records import Status
-from tiletune.tuner.compile.compiler import Request, Verdict
-from tiletune.tuner.processes.child import CallFailed, Disposable
+from tiletune.tuner.compile.compiler import CompileResult, Request
+from tiletune.tuner.processes.child import CallFailed, ChildProcess
 
 MEMORY_PER_COMPILER = 2 * 2**30
 _MOST_REMEMBERED = 20_000
@@ -40,13 +40,14 @@ class CompilePool:
         self.size, self._seconds = size or usable_compilers(), seconds
         share = max(MEMORY_PER_COMPILER, usable_memory() // self.size)
         self._compilers = [
-            Disposable("tiletune.tuner.compile.compiler:Compiler", modules, most_memory=share) for _ in range(self.size)
+            ChildProcess("tiletune.tuner.compile.compiler:Compiler", modules, most_memory=share)
+            for _ in range(self.size)
         ]
-        self._idle: queue.SimpleQueue[Disposable] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[ChildProcess] = queue.SimpleQueue()
         for compiler in self._compilers:
             self._idle.put(compiler)
         self._threads = ThreadPoolExecutor(self.size, "tiletune-compile")
-        self._verdicts: dict[Request, Future[Verdict]] = {}
+        self._verdicts: dict[Request, Future[CompileResult]] = {}
         self._lock = threading.Lock()
 
     def warm_up(self) -> None:
@@ -54,7 +55,7 @@ class CompilePool:
         for _ in self._compilers:
             self._threads.submit(self._start_one)
 
-    def submit(self, request: Request) -> Future[Verdict]:
+    def submit(self, request: Request) -> Future[CompileResult]:
         """Configs, shapes and GPUs that need the same binary share one compile."""
         with self._lock:
             known = self._verdicts.get(request)
@@ -78,20 +79,20 @@ class CompilePool:
         finally:
             self._idle.put(compiler)
 
-    def _compile(self, request: Request) -> Verdict:
+    def _compile(self, request: Request) -> CompileResult:
         compiler = self._idle.get()
         try:
-            verdict: Verdict = compiler.call("compile", request, seconds=self._seconds)
+            verdict: CompileResult = compiler.call("compile", request, seconds=self._seconds)
             if compiler.memory() > MEMORY_PER_COMPILER:
                 compiler.discard()
             return verdict
         except CallFailed as failure:
-            return Verdict(failure.status, reason=f"while compiling: {failure.reason}")
+            return CompileResult(failure.status, reason=f"while compiling: {failure.reason}")
         finally:
             self._idle.put(compiler)
 
 
-def _is_lasting(outcome: Future[Verdict]) -> bool:
+def _is_lasting(outcome: Future[CompileResult]) -> bool:
     if outcome.cancelled() or outcome.exception():
         return False
     return outcome.result().status not in (Status.CRASH, Status.TIMEOUT)

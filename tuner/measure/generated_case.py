@@ -14,7 +14,7 @@ from tiletune.tuner.checking.updates import missed_update
 from tiletune.tuner.measure.case import Case
 
 
-class DeclaredCase(Case):
+class GeneratedCase(Case):
     def __init__(self, tunable: Tunable, shape: Shape, device: torch.device, seed: int, method: str) -> None:
         self.tunable, self.shape = tunable, shape
         torch.manual_seed(seed)
@@ -30,7 +30,7 @@ class DeclaredCase(Case):
         # An input that is None for this shape needs no fresh copies.
         return [position for position in self.tunable.mutates if tensors(self.inputs[position])]
 
-    def trespass(self, position: int) -> str:
+    def undeclared_write(self, position: int) -> str:
         return f"it wrote to input {position}, which is not declared in `mutates`"
 
     def run_reference(self) -> None:

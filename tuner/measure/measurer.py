@@ -35,7 +35,7 @@ class Machine(NamedTuple):
     triton: str
 
 
-class Bench:
+class Measurer:
     def __init__(self, modules: Sequence[str], gpu: int) -> None:
         if gpu >= max(gpu_count(), 1):
             raise BadInput(f"there is no GPU {gpu}: this machine has {gpu_count()}; `tiletune doctor` lists them")
@@ -93,9 +93,9 @@ class Bench:
         assert isinstance(self.case, RecordedCase)
         return self.case.is_idle
 
-    def is_telling(self) -> bool:
+    def can_detect_errors(self) -> bool:
         assert isinstance(self.case, RecordedCase)
-        return self.case.is_telling
+        return self.case.can_detect_errors
 
     @property
     def case(self) -> Case:

@@ -35,15 +35,15 @@ class FromDeclaration(Recipe):
     seed: int
 
     def make(self, device: "torch.device", method: str) -> "Case":
-        from tiletune.tuner.measure.generated_case import DeclaredCase
+        from tiletune.tuner.measure.generated_case import GeneratedCase
 
         tunable = unchanged_kernel(self.kernel, self.code)
         assert isinstance(tunable, Tunable)
-        return DeclaredCase(tunable, self.shape, device, self.seed, method)
+        return GeneratedCase(tunable, self.shape, device, self.seed, method)
 
 
 def code_of(kernel: Declared) -> tuple[Build, str]:
-    return kernel.build, kernel.check_source
+    return kernel.build, kernel.check_hash
 
 
 def unchanged_kernel(name: str, code: tuple[Build, str]) -> Declared:

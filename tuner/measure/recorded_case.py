@@ -18,7 +18,7 @@ from tiletune.tuner.checking.buffers import Buffers, bits
 from tiletune.tuner.checking.copies import address, copy_inputs
 from tiletune.tuner.checking.dissent import Difference, Dissent
 from tiletune.tuner.checking.gaps import judge_gap
-from tiletune.tuner.checking.output_check import Expectation
+from tiletune.tuner.checking.output_check import OutputCheck
 from tiletune.tuner.checking.reduced_output import Launched, ReducedOutput
 from tiletune.tuner.checking.references import apply_compare, deliver
 from tiletune.tuner.checking.tensors import leaves, tensors
@@ -32,13 +32,13 @@ class RecordedCase(Case):
         self._recording, self._witness, self._start = recording, witness or {}, Start(recording)
         self.configs = [variant.config for variant in recording.variants.values()]
         self.searched = self.configs[: recording.searched]
-        self._expected: dict[str, Expectation] = {}
+        self._expected: dict[str, OutputCheck] = {}
         """By buffer."""
-        self._derived: dict[str, Expectation] = {}
+        self._derived: dict[str, OutputCheck] = {}
         """By argument, of what its function in `compare` makes of it."""
         self._referenced: set[str] = set()
         """The buffers that the reference gives."""
-        self.is_telling = False
+        self.can_detect_errors = False
         """Whether a wrong config would show."""
         self.is_idle = False
         """Whether the witness writes nothing."""
@@ -55,9 +55,9 @@ class RecordedCase(Case):
         starts = start.buffers(self.inputs)
         # Without a float to compute from, zeros may be all that the kernel ever writes.
         may_clear = not any(each.is_floating_point() for name, each in starts.items() if name not in start.overwritten)
-        shows = any(each.is_telling or may_clear for each in (*self._expected.values(), *self._derived.values()))
+        shows = any(each.can_detect_errors or may_clear for each in (*self._expected.values(), *self._derived.values()))
         data = [each for name, each in starts.items() if name not in writable and each.numel() > 1]
-        self.is_telling = shows and (not data or any(bits(each).any() for each in data))
+        self.can_detect_errors = shows and (not data or any(bits(each).any() for each in data))
         self._writable, self.may_change = writable, start.positions(writable)
         return start.positions(writable - start.overwritten)
 
@@ -81,7 +81,7 @@ class RecordedCase(Case):
             return trial
         return Dissent(config, Status.WRONG, reason=trial.reason, difference=difference)
 
-    def trespass(self, position: int) -> str:
+    def undeclared_write(self, position: int) -> str:
         name = self._start.names[position]
         return f"it wrote to {name}, which is no output; if that is scratch, give compare={{{name!r}: None}}"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tiletune.client import hooks, runtime
-from tiletune.client.autotuning.kernel import Decorated
-from tiletune.client.autotuning.launch import Launch, Survivor
+from tiletune.client.autotuning.kernel import AutotunedKernel
+from tiletune.client.autotuning.launch import AllowedConfig, Launch
 from tiletune.client.autotuning.workloads import run_workload
 from tiletune.core.errors import BadInput
 from tiletune.core.records import Build
@@ -89,7 +89,7 @@ class FromWorkload(FromRecording):
         from tiletune.tuner.checking.outputs import poisoned_allocations
 
         kernel = unchanged_kernel(self.kernel, self.code)
-        assert isinstance(kernel, Decorated)
+        assert isinstance(kernel, AutotunedKernel)
         torch.manual_seed(self.seed)
         kernel.autotuner.cache.clear()
         with _observed_by(observer), poisoned_allocations():
@@ -133,11 +133,11 @@ class _Follower(hooks.Observer):
             if self._is_last:
                 self._watcher = UseWatcher(launch, lambda uses: setattr(self, "uses", dict(uses)))
 
-    def launched(self, launch: Launch, survivor: Survivor, is_winner: bool) -> None:
+    def launched(self, launch: Launch, survivor: AllowedConfig, is_winner: bool) -> None:
         if self._watcher is not None:
             self._watcher.start()
 
-    def config_read(self, kernel: Decorated, config: Any) -> Any:
+    def config_read(self, kernel: AutotunedKernel, config: Any) -> Any:
         if self._watcher is None or not self._is_last or kernel.name != self._kernel:
             return config
         return self._watcher.config_for_program(config)

@@ -11,13 +11,13 @@ from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.errors import TiletuneError
 from tiletune.core.records import Status, Trial
 from tiletune.core.values import Config
-from tiletune.tuner.compile.compiler import Launches, Verdict
+from tiletune.tuner.compile.compiler import CompileResult, Launches
 from tiletune.tuner.compile.pool import CompilePool
 from tiletune.tuner.measure.recipes import Recipe
-from tiletune.tuner.processes.child import START_SECONDS, CallFailed, Disposable
+from tiletune.tuner.processes.child import START_SECONDS, CallFailed, ChildProcess
 
 # Runners take turns on a measuring process, which holds one shape at a time.
-_last_loaded: weakref.WeakKeyDictionary[Disposable, object] = weakref.WeakKeyDictionary()
+_last_loaded: weakref.WeakKeyDictionary[ChildProcess, object] = weakref.WeakKeyDictionary()
 
 
 def commonest(reasons: Iterable[str]) -> str:
@@ -29,7 +29,7 @@ class Runner:
 
     def __init__(
         self,
-        bench: Disposable,
+        bench: ChildProcess,
         pool: CompilePool,
         device: Device,
         recipe: Recipe,
@@ -39,7 +39,7 @@ class Runner:
         self._bench, self._pool, self._device, self._seconds, self._poll = bench, pool, device, seconds, poll
         self._recipe, self._turn = recipe, object()
         self.method = "interpreter" if device == INTERPRETER else "graph"
-        self._waiting: list[tuple[Config, int, list[Future[Verdict]]]] = []
+        self._waiting: list[tuple[Config, int, list[Future[CompileResult]]]] = []
         self._loaded_in: int | None = None
         self._has_reference = False
 
@@ -82,10 +82,10 @@ class Runner:
         self._load_reference()
         return bool(self._set_up("is_idle"))
 
-    def is_telling(self) -> bool:
+    def can_detect_errors(self) -> bool:
         """Whether a wrong config would show on a recorded launch."""
         self._load_reference()
-        return bool(self._set_up("is_telling"))
+        return bool(self._set_up("can_detect_errors"))
 
     def first_launchable(self, configs: Sequence[Config]) -> Config:
         """The first that compiles, fits and runs. The next ones compile meanwhile."""
@@ -103,7 +103,7 @@ class Runner:
             self.abandon()
         raise TiletuneError(f"every config tried for {self._recipe} failed ({commonest(failures)})")
 
-    def race(self, configs: Sequence[Config], each_us: float, rounds: int) -> list[Trial]:
+    def time_finalists(self, configs: Sequence[Config], each_us: float, rounds: int) -> list[Trial]:
         """Times compiled configs in turns. Returns a trial for each, or only the trial of one that failed."""
         self._loaded_in, method = None, self.method
         entered = []
@@ -112,7 +112,7 @@ class Runner:
             if entered[-1].status is not Status.OK:
                 return entered[-1:]
             if self.method != method:
-                return self.race(configs, each_us, rounds)
+                return self.time_finalists(configs, each_us, rounds)
         samples: list[list[float]] = [[] for _ in configs]
         disturbed = next((trial.disturbed for trial in entered if trial.disturbed), None)
         for turn in range(rounds):
@@ -140,17 +140,17 @@ class Runner:
     def _next_compiled(self, among: int | None = None) -> tuple[Config, Trial | None]:
         while True:
             self._poll()
-            unfinished: list[Future[Verdict]] = []
+            unfinished: list[Future[CompileResult]] = []
             for position, (config, shared_memory, compiles) in enumerate(self._waiting[:among]):
                 unfinished += (running := [compiling for compiling in compiles if not compiling.done()])
                 if not running:
                     del self._waiting[position]
                     # Another GPU's runner may have cancelled a shared compile; the launch then does it.
                     verdicts = [compiling.result() for compiling in compiles if not compiling.cancelled()]
-                    return config, self._refusal(config, [Verdict(Status.OK, shared_memory), *verdicts])
+                    return config, self._refusal(config, [CompileResult(Status.OK, shared_memory), *verdicts])
             wait(unfinished, 0.2, FIRST_COMPLETED)
 
-    def _refusal(self, config: Config, verdicts: Sequence[Verdict]) -> Trial | None:
+    def _refusal(self, config: Config, verdicts: Sequence[CompileResult]) -> Trial | None:
         for verdict in verdicts:
             if verdict.status is not Status.OK:
                 return Trial(config, verdict.status, reason=verdict.reason)

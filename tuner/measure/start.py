@@ -14,7 +14,7 @@ from tiletune.tuner.checking import stores
 from tiletune.tuner.checking.buffers import Buffers, bits, buffers
 from tiletune.tuner.checking.copies import address, copy_inputs, restore
 from tiletune.tuner.checking.gaps import View
-from tiletune.tuner.checking.output_check import Expectation
+from tiletune.tuner.checking.output_check import OutputCheck
 from tiletune.tuner.checking.tensors import tensors
 from tiletune.tuner.recording.recording import Recording
 
@@ -58,12 +58,12 @@ class Start:
                 self.overwritten.add(name)
         return set(results)
 
-    def expectation(self, name: str, value: torch.Tensor, before: torch.Tensor | None = None) -> Expectation:
+    def expectation(self, name: str, value: torch.Tensor, before: torch.Tensor | None = None) -> OutputCheck:
         """`name` is a buffer's, or with `before` an argument's."""
         recording, dtypes = self._recording, [each.dtype for each in tensors(self.inputs)]
         is_sum = name in recording.zeroed or name in self.buffers_of(recording.zeroed)
         before = self.buffers(self.inputs)[name] if before is None else before
-        return Expectation(value, before, dtypes, recording.atol, recording.rtol, is_sum)
+        return OutputCheck(value, before, dtypes, recording.atol, recording.rtol, is_sum)
 
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))

@@ -25,14 +25,14 @@ class Uncapturable(Exception):
     """The launcher does something that a graph cannot hold, such as reading a result on the host."""
 
 
-class Burst(NamedTuple):
+class LaunchBatch(NamedTuple):
     """Launches that are timed together."""
 
     run: Callable[[], object]
     launches: int
 
 
-class Stopwatch:
+class Timer:
     """`method` is `graph`, `events` or `interpreter`.
 
     With a `cold` cache each launch finds its inputs outside L2; with a `warm` one all launches share one copy.
@@ -61,19 +61,19 @@ class Stopwatch:
         most = len(self.copies) if self._mutates or self.method == "interpreter" else MOST_LAUNCHES
         return max(1, min(most, math.ceil(microseconds / each_us)))
 
-    def prepare(self, call: Callable[..., object], launches: int) -> Burst:
+    def prepare(self, call: Callable[..., object], launches: int) -> LaunchBatch:
         """`call` has run before, so it compiles nothing."""
 
         def run() -> None:
             for launch in range(launches):
                 call(*self.copies[launch % len(self.copies)])
 
-        return Burst(self._capture(run).replay if self.method == "graph" else run, launches)
+        return LaunchBatch(self._capture(run).replay if self.method == "graph" else run, launches)
 
-    def sample(self, burst: Burst) -> float:
+    def sample(self, burst: LaunchBatch) -> float:
         return self.samples(burst, 1)[0]
 
-    def samples(self, burst: Burst, count: int) -> list[float]:
+    def samples(self, burst: LaunchBatch, count: int) -> list[float]:
         """Microseconds per launch."""
         if self.method == "interpreter":
             return [self._sample_on_host(burst) for _ in range(count)]
@@ -96,17 +96,17 @@ class Stopwatch:
         self._last_busy = time.monotonic()
         return [max(start.elapsed_time(end) * 1e3 / burst.launches, SHORTEST_US) for start, end in self._events[:count]]
 
-    def _sample_on_host(self, burst: Burst) -> float:
+    def _sample_on_host(self, burst: LaunchBatch) -> float:
         self._reset(burst)
         started = host_seconds()
         burst.run()
         return max((host_seconds() - started) * 1e6 / burst.launches, SHORTEST_US)
 
-    def _run_untimed(self, burst: Burst) -> None:
+    def _run_untimed(self, burst: LaunchBatch) -> None:
         self._reset(burst)
         burst.run()
 
-    def _reset(self, burst: Burst) -> None:
+    def _reset(self, burst: LaunchBatch) -> None:
         for copy in self.copies[: burst.launches] if self._mutates else ():
             restore(copy, self._original, self._mutates)
 

@@ -54,7 +54,7 @@ def explain(error: BaseException) -> str:
     return text if len(text) <= _LONGEST_REASON else f"{text[:half]} ... {text[-half:]}"
 
 
-class Disposable:
+class ChildProcess:
     """An object that lives in a process of its own, started on demand. One thread uses it; any may close it."""
 
     def __init__(self, class_path: str, *arguments: Any, most_memory: int | None = None) -> None:
@@ -142,7 +142,7 @@ class Disposable:
                 succeeded, value = connection.recv()
             except (EOFError, OSError):
                 process.join(5)
-                failure = CallFailed(Status.CRASH, _obituary(process, log))
+                failure = CallFailed(Status.CRASH, _exit_reason(process, log))
             else:
                 if succeeded:
                     return value
@@ -175,7 +175,7 @@ def _kill_all() -> None:
             _kill(process)
 
 
-def _obituary(process: BaseProcess, log: IO[bytes]) -> str:
+def _exit_reason(process: BaseProcess, log: IO[bytes]) -> str:
     code = process.exitcode or 0
     ending = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     log.seek(max(0, log.seek(0, os.SEEK_END) - _LONGEST_REASON))

@@ -20,7 +20,7 @@ class Recorded:
 
     spec: KernelSpec
     build: Build
-    check_source: str
+    check_hash: str
     device: Device
     launches: tuple[tuple[Shape, Path], ...]
     elements: int

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tiletune.client.autotuning.launch import Survivor
+from tiletune.client.autotuning.launch import AllowedConfig
 
 
 class PerConfig:
@@ -32,7 +32,7 @@ class _Float(PerConfig, float):
     __hash__ = float.__hash__
 
 
-def with_alternatives(config: Any, survivors: Mapping[str, Survivor], on_branch: Callable[[], None]) -> Any:
+def with_alternatives(config: Any, survivors: Mapping[str, AllowedConfig], on_branch: Callable[[], None]) -> Any:
     """A copy of the config, whose whole numbers are `PerConfig` where the survivors differ."""
     twin = copy.copy(config)
     twin.kwargs = dict(config.kwargs)

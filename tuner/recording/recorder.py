@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tiletune.client import hooks, runtime
 from tiletune.client.autotuning import install
-from tiletune.client.autotuning.kernel import Decorated
-from tiletune.client.autotuning.launch import Launch, Survivor
+from tiletune.client.autotuning.kernel import AutotunedKernel
+from tiletune.client.autotuning.launch import AllowedConfig, Launch
 from tiletune.client.device import is_capturing, probe
 from tiletune.client.tunable import Tunable
 from tiletune.core.values import Shape, canonical
@@ -37,7 +37,7 @@ def start(folder: str) -> None:
 class _LastLaunch(NamedTuple):
     path: Path
     """The recording of that launch, or of one like it."""
-    survivors: dict[str, Survivor]
+    survivors: dict[str, AllowedConfig]
     watcher: "UseWatcher | None"
     is_untuned: bool = False
 
@@ -47,16 +47,16 @@ class Recorder(hooks.Observer):
         self._folder, self._may_ask_tuner, self._lock = folder, may_ask_tuner, threading.RLock()
         self._samples: dict[Hashable, Samples] = defaultdict(Samples)
         self._paths: dict[Hashable, Path] = {}
-        self._last: dict[Decorated, _LastLaunch] = {}
+        self._last: dict[AutotunedKernel, _LastLaunch] = {}
         self._namesakes: dict[Hashable, object] = {}
         self._buckets: Counter[str] = Counter()
         self._noted: set[str] = set()
-        self._has_installed, self._unasked = False, set[Decorated]()
+        self._has_installed, self._unasked = False, set[AutotunedKernel]()
 
     def installed(self) -> None:
         self._has_installed = True
 
-    def taken_over(self, kernel: Decorated) -> None:
+    def taken_over(self, kernel: AutotunedKernel) -> None:
         if not self._has_installed:
             self._unasked.add(kernel)
 
@@ -82,13 +82,13 @@ class Recorder(hooks.Observer):
             reason = f"it cannot be recorded: {type(error).__name__}: {error}"
             self._note(entries.Missed(kernel.name, launch.shape, reason, bucket, spoils_bucket=True))
 
-    def launched(self, launch: Launch, survivor: Survivor, is_winner: bool) -> None:
+    def launched(self, launch: Launch, survivor: AllowedConfig, is_winner: bool) -> None:
         if (last := self._last.get(launch.kernel)) is not None:
             self._last[launch.kernel] = last._replace(is_untuned=not is_winner and len(last.survivors) > 1)
             if last.watcher is not None:
                 last.watcher.start()
 
-    def config_read(self, kernel: Decorated, config: Any) -> Any:
+    def config_read(self, kernel: AutotunedKernel, config: Any) -> Any:
         """A library may save what it reads, so an untuned launch is tuned at once.
 
         The program may also index its outputs by that config, so they must be the same as the launched one's.
@@ -127,7 +127,7 @@ class Recorder(hooks.Observer):
                 path.with_suffix(".claim").touch(exist_ok=False)
                 watcher = uses.UseWatcher(launch, lambda found: _save_uses(found, path))
                 files.save(recorded := recording.add_odd_sizes(recording.record(launch), launch), path)
-                facts = kernel.spec, build, kernel.check_source, device, ((launch.shape, path),)
+                facts = kernel.spec, build, kernel.check_hash, device, ((launch.shape, path),)
                 odd_axes = tuple(kernel.keys[key] for key in recorded.odd_sizes)
                 entry = entries.Recorded(*facts, sample.elements, sample.varied, kernel in self._unasked, odd_axes)
                 entries.write(self._folder, entry)
@@ -136,7 +136,7 @@ class Recorder(hooks.Observer):
         else:
             self._note(entries.Unchecked(kernel.name))
 
-    def _is_sole_owner(self, kernel: Decorated) -> bool:
+    def _is_sole_owner(self, kernel: AutotunedKernel) -> bool:
         """Results are filed by name and build, so a namesake would take the first one's place."""
         if kernel not in self._namesakes:
             spec = self._namesakes.setdefault(kernel.name, kernel.spec)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tiletune.client.autotuning.launch import Launch, Survivor
+from tiletune.client.autotuning.launch import AllowedConfig, Launch
 from tiletune.compat import compiler_settings
 from tiletune.core.values import Config, canonical
 from tiletune.tuner.checking.copies import copy_inputs, restore
@@ -164,7 +164,7 @@ class _HookedArguments:
                 vars(own).update(fields)
 
 
-def _variant(launch: Launch, survivor: Survivor, hooked: _HookedArguments) -> Variant:
+def _variant(launch: Launch, survivor: AllowedConfig, hooked: _HookedArguments) -> Variant:
     """In the order of a real launch: the hook, the heuristics, the grid."""
     kernel, parameters, hook = launch.kernel, survivor.config.all_kwargs(), survivor.config.pre_hook
     options = {name: value for name, value in launch.kwargs.items() if name not in launch.arguments} | parameters

@@ -8,7 +8,7 @@ from tiletune.client.tunable import Tunable
 from tiletune.core.records import Trial
 from tiletune.core.values import Config, Shape
 from tiletune.tuner.measure.recipes import FromDeclaration, Recipe, code_of
-from tiletune.tuner.shapes import awkward_twin, calling_declaration
+from tiletune.tuner.shapes import calling_declaration, unaligned_shape
 
 
 class Retest(NamedTuple):
@@ -51,7 +51,7 @@ def declared_subject(tunable: Tunable, shape: Shape, seed: int) -> Subject:
         with calling_declaration(tunable):
             return tunable.allows(config, twin)
 
-    twin = awkward_twin(tunable, shape)
+    twin = unaligned_shape(tunable, shape)
     retest = Retest(FromDeclaration(tunable.name, twin, tunable.cache, code_of(tunable), seed + 1), applies_to)
     with calling_declaration(tunable):
         configs = tunable.configs(shape)

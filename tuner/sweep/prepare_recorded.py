@@ -4,14 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from tiletune.client.autotuning.kernel import Decorated
+from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.core.errors import BadInput, TiletuneError, Unfit
 from tiletune.core.values import Config, Shape
 from tiletune.tuner.checking.dissent import Dissent
 from tiletune.tuner.measure.recipes import Recipe, code_of
 from tiletune.tuner.measure.recorded_recipes import FromFile, FromRecording, FromWorkload
 from tiletune.tuner.recording.entries import Recorded
-from tiletune.tuner.shapes import awkward_twin
+from tiletune.tuner.shapes import unaligned_shape
 from tiletune.tuner.sweep.prepare import Retest, Subject
 from tiletune.tuner.sweep.tails import check_tails
 from tiletune.tuner.sweep.witnesses import NewRunner, arbitrate
@@ -21,7 +21,7 @@ _MOST_ASKED_TO_WRITE = 32
 Retests = Callable[[Sequence[Config]], list[Retest]]
 
 
-def workload_subject(kernel: Decorated, shape: Shape, seed: int, new_runner: NewRunner) -> Subject:
+def workload_subject(kernel: AutotunedKernel, shape: Shape, seed: int, new_runner: NewRunner) -> Subject:
     def on(axes: Shape, own_seed: int) -> FromWorkload:
         return FromWorkload(kernel.name, axes, "cold", code=code_of(kernel), seed=own_seed)
 
@@ -33,8 +33,8 @@ def workload_subject(kernel: Decorated, shape: Shape, seed: int, new_runner: New
                 raise
             return [_retest(on(shape, seed + 1), convicted, new_runner)]
 
-    twin = awkward_twin(kernel, shape)
-    return _subject(on(shape, seed), kernel.check_source, retests, [twin], "on its workload's tensors", new_runner)
+    twin = unaligned_shape(kernel, shape)
+    return _subject(on(shape, seed), kernel.check_hash, retests, [twin], "on its workload's tensors", new_runner)
 
 
 def recorded_subject(recorded: Recorded, new_runner: NewRunner) -> Subject:
@@ -46,7 +46,7 @@ def recorded_subject(recorded: Recorded, new_runner: NewRunner) -> Subject:
         FromFile(recorded.name, shape, "cold", path=path, sees_uses=sees_uses) for shape, path in recorded.launches
     )
     inputs = f"on recorded tensors of about 2^{recorded.elements.bit_length() // 2 * 2} elements"
-    subject = _subject(first, recorded.check_source, retests, [each.shape for each in others], inputs, new_runner)
+    subject = _subject(first, recorded.check_hash, retests, [each.shape for each in others], inputs, new_runner)
     tails = functools.partial(check_tails, first, recorded, new_runner)
     return dataclasses.replace(subject, is_provisional=recorded.is_provisional, check_tails=tails)
 
@@ -59,9 +59,11 @@ def _subject(
     default = runner.first_launchable(searched)
     configs = [default, *(each for each in searched if each != default)]
     recipe: Recipe = dataclasses.replace(first, witness=default)
-    if not new_runner(recipe).is_telling() and not any(new_runner(each.recipe).is_telling() for each in retests(())):
+    if not new_runner(recipe).can_detect_errors() and not any(
+        new_runner(each.recipe).can_detect_errors() for each in retests(())
+    ):
         recipe = _with_witness_that_writes(recipe, configs, new_runner)
-        if not new_runner(recipe).is_telling():
+        if not new_runner(recipe).can_detect_errors():
             raise BadInput(
                 f"{recipe} changes no tensor that is checked, or reads or writes only zeros and NaNs, so a wrong "
                 "config would pass; launch it on real data"

@@ -20,7 +20,7 @@ def is_doubtful(trial: Trial) -> bool:
     return trial.status in (Status.CRASH, Status.TIMEOUT) or trial.disturbed is not None
 
 
-class Ledger:
+class SearchProgress:
     """Speaks of configs by their index in `configs`, whose first is the default. Others' trials are ignored."""
 
     def __init__(

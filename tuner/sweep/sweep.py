@@ -16,7 +16,7 @@ from tiletune.tuner.measure.runner import Runner, commonest
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES, strategy_named
 from tiletune.tuner.search.ordered import Backwards
 from tiletune.tuner.sweep.prepare import Retest, Subject
-from tiletune.tuner.sweep.progress import Ledger
+from tiletune.tuner.sweep.progress import SearchProgress
 from tiletune.tuner.sweep.witnesses import arbitrate
 
 # Spaces have lone optima that only a wide search finds. Once a neighbour has found them, its hints pass them on.
@@ -29,7 +29,7 @@ _LEARNING_QUEUE = (4, 16)
 
 
 @dataclass(frozen=True)
-class Options:
+class SearchOptions:
     strategy: str = DEFAULT_STRATEGY
     budget: int | None = None
     """Configs per shape, counting those measured before. None: the default, or all for `exhaustive` and `seconds`."""
@@ -52,7 +52,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskResult:
     winner: Winner
     default: Config
     statuses: dict[str, int]
@@ -105,20 +105,20 @@ class Sweep:
         run: Run,
         results: Results,
         new_runner: Callable[[Recipe], Runner],
-        options: Options,
+        options: SearchOptions,
         observer: Observer,
     ) -> None:
         self._subject, self._problem, self._run, self._results = subject, problem, run, results
         self._new_runner, self._options, self._observer = new_runner, options, observer
         history, facts = results.history(problem), (options.fresh, subject.inputs, subject.other_shapes)
-        self._ledger = Ledger(subject.configs, problem.shape, history, subject.check_of, *facts)
+        self._ledger = SearchProgress(subject.configs, problem.shape, history, subject.check_of, *facts)
         self._recipe, self._runner = subject.recipe, new_runner(subject.recipe)
         self._retests: list[Retest] | None = None
         self._dissents: list[Trial] = []
         """They are not stored until it is decided who is wrong."""
         self._measured = 0
 
-    def run(self, compilers: int) -> Outcome:
+    def run(self, compilers: int) -> TaskResult:
         started, ledger = time.monotonic(), self._ledger
         try:
             self._search(compilers)
@@ -133,7 +133,7 @@ class Sweep:
             subject = self._subject.recipe
             raise TiletuneError(f"the finalists of {subject} were found faulty, or withdrawn, meanwhile; tune it again")
         tail = next((trial.reason for trial in tails if trial.config == winner.config), None)
-        return Outcome(winner, finals.default, ledger.statuses(), self._measured, time.monotonic() - started, tail)
+        return TaskResult(winner, finals.default, ledger.statuses(), self._measured, time.monotonic() - started, tail)
 
     def _search(self, compilers: int) -> None:
         ledger, runner, options = self._ledger, self._runner, self._options
@@ -195,7 +195,7 @@ class Sweep:
                 vetted.update(unvetted)
             else:
                 configs = [ledger.configs[index] for index in finalists]
-                trials = self._runner.race(configs, ledger.time_us(finalists[0]) or 1, rounds)
+                trials = self._runner.time_finalists(configs, ledger.time_us(finalists[0]) or 1, rounds)
                 if trials[0].status is Status.OK:
                     self._measured += len(trials)
                     incumbent = None if ledger.incumbent is None else ledger.configs[ledger.incumbent]

@@ -40,7 +40,7 @@ def check_tails(
         if trial.status in (Status.WRONG, Status.CRASH)
         and not (isinstance(trial, Dissent) and trial.difference is Difference.COMPLETES)
     ]
-    check = MADE_UP_SIZE + recorded.check_source
+    check = MADE_UP_SIZE + recorded.check_hash
     return [(shape, dataclasses.replace(t, reason=f"on {describe(shape)}: {t.reason}", check=check)) for t in failed]
 
 
