@@ -1,19 +1,36 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: run test check
+# On a GPU the tests run one at a time, because the tuner flags a card that other processes use.
+# Elsewhere many of them wait for a server, so there is one process more than cores.
+PROCESSES = -n $$(nvidia-smi -L >/dev/null 2>&1 && echo 0 || expr $$(getconf _NPROCESSORS_ONLN) + 1) --maxprocesses 4
+ON_OLDEST_TRITON = PYTHONPATH="$(CURDIR)/build/oldest" $(VENV)/bin/pytest -q -W ignore::DeprecationWarning
+
+.PHONY: run test test-oldest test-all check
 
 run: $(VENV)/installed
 	$(VENV)/bin/tiletune up $(if $(PORT),--port $(PORT))
 
-# On a GPU the tests run one at a time, because the tuner flags a card that other processes use.
-# Elsewhere many of them wait for a server, so there is one process more than cores.
 test: $(VENV)/installed
-	$(VENV)/bin/pytest -q -n $$(nvidia-smi -L >/dev/null 2>&1 && echo 0 || expr $$(getconf _NPROCESSORS_ONLN) + 1) --maxprocesses 4
+	$(VENV)/bin/pytest -q $(PROCESSES)
+
+# The code that faces Triton, on the oldest version that is supported.
+test-oldest: build/oldest/installed
+	$(ON_OLDEST_TRITON) -m oldest_triton
+
+# For before a release: the long repeats too, and every kernel test on the oldest Triton.
+test-all: test-oldest
+	$(VENV)/bin/pytest -q $(PROCESSES) -m ''
+	$(ON_OLDEST_TRITON) $(PROCESSES) -k 'not (sm_80 or gfx942)' tests/kernels
 
 check: $(VENV)/installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" scripts/check.sh
 
 $(VENV)/installed: pyproject.toml scripts/set_up.sh
 	scripts/set_up.sh $(PYTHON) $(VENV)
+	touch $@
+
+# Its interpreter needs an older numpy.
+build/oldest/installed: $(VENV)/installed
+	$(VENV)/bin/pip install --quiet --upgrade --no-deps --target $(@D) triton==3.6.0 'numpy<2.4'
 	touch $@

@@ -29,7 +29,7 @@ memcheck() {
 }
 
 run_step() {
-  local pytest=(timeout 600 "$python" -m pytest -q -p no:benchmark --tb=short --durations=5)
+  local pytest=(timeout 600 "$python" -m pytest -q -m '' -p no:benchmark --tb=short --durations=5)
   case $1 in
     kernel_tests) "${pytest[@]}" -n auto tests/kernels ;;
     memcheck) memcheck ;;

@@ -9,7 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import postgres
+from tests import databases, postgres
+from tiletune.store import Store
 
 # The interpreter, and torch's later imports, make so many objects that the default would collect all the time.
 gc.set_threshold(50_000)
@@ -22,9 +23,10 @@ HAS_GPU = torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
-        from tests import interpreter
+        from tests import fork_servers, interpreter
 
         interpreter.skip_idle_work()
+        fork_servers.preload_the_interpreter()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -70,17 +72,30 @@ def postgres_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def postgres_template(postgres_server):
+    return databases.PostgresTemplate(postgres_server)
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    return databases.SqliteTemplate(tmp_path_factory.mktemp("template"))
+
+
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
-def new_database(request, tmp_path_factory):
+def new_database(request, tmp_path_factory, sqlite_template):
     """Gives a context manager for an empty database's URL. Whatever uses it runs on both databases."""
 
     @contextlib.contextmanager
-    def empty():
+    def empty(has_schema=True):
         if request.param == "sqlite":
-            yield f"sqlite:///{tmp_path_factory.mktemp('database')}/tiletune.db"
+            path = tmp_path_factory.mktemp("database") / "tiletune.db"
+            if has_schema:
+                sqlite_template.copy_to(path)
+            yield f"sqlite:///{path}"
         else:
             server = request.getfixturevalue("postgres_server")
-            yield (url := server.new_database())
+            yield (url := request.getfixturevalue("postgres_template").copy() if has_schema else server.new_database())
             server.drop_database(url)
 
     return empty
@@ -122,9 +137,9 @@ def device():
 
 
 @pytest.fixture
-def store():
-    from tiletune.store import Store
-
+def store(tmp_path, sqlite_template):
+    if os.environ["TILETUNE_DB"] == str(path := tmp_path / "tiletune.db") and not path.exists():
+        sqlite_template.copy_to(path)
     opened = Store()
     yield opened
     opened.database.close()

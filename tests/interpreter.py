@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter work that has no effect. The commands that tests start use it unchanged."""
+"""Spares Triton's interpreter work that has no effect. Commands run as processes use it unchanged."""
 
 import dataclasses
 

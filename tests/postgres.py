@@ -56,7 +56,7 @@ class Postgres:
             self._process = subprocess.Popen(command, stderr=log, **self._as_user)
         while self._process.poll() is None:
             try:
-                return self._execute("SELECT 1")
+                return self.execute("SELECT 1")
             except psycopg.OperationalError:
                 time.sleep(0.05)
         raise RuntimeError((self._folder / "log").read_text())
@@ -66,16 +66,19 @@ class Postgres:
         self._process.send_signal(signal.SIGQUIT)
         self._process.wait()
 
-    def new_database(self, name=None):
+    def new_database(self, name=None, template="template1"):
         name = name or f"test{next(self._numbers)}"
-        self._execute(f"CREATE DATABASE {name}")
-        return f"postgresql://tiletune@127.0.0.1:{self.port}/{name}"
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        return self._url(name)
 
     def drop_database(self, url):
-        self._execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+        self.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
-    def _execute(self, statement):
+    def _url(self, name):
+        return f"postgresql://tiletune@127.0.0.1:{self.port}/{name}"
+
+    def execute(self, statement, url=None):
         import psycopg
 
-        with psycopg.connect(f"postgresql://tiletune@127.0.0.1:{self.port}/postgres", autocommit=True) as connection:
+        with psycopg.connect(url or self._url("postgres"), autocommit=True) as connection:
             connection.execute(statement)

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from tests.processes import TOYS, service, tiletune
+from tests.in_process import service, tiletune
+from tests.processes import TOYS
 from tests.records import H200, record_winner, shape
 from tiletune.client import Client
 from tiletune.store import Store
@@ -15,7 +16,7 @@ TOKENS = {"TILETUNE_TOKEN": "boss,1", "TILETUNE_WORKER_TOKENS": "old, new", "TIL
 
 def started_with(tokens, folder):
     record_winner(Store(path := str(folder / "tiletune.db")), {"BLOCK": 2})
-    return service("serve", "--db", path, env=os.environ | tokens)
+    return service(path, tokens=tokens)
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.processes import service, tiletune_json
+from tests.in_process import service, tiletune_json
 from tests.records import ALLOWED, H100, H200, KNOWN_KERNELS, RUN, SPECS, problem, record_winner, shape, timed
 from tiletune.client import Client
 from tiletune.core import snapshot
@@ -32,7 +32,7 @@ def tuned(new_database):
 
 @pytest.fixture(scope="module")
 def http(tuned):
-    with service("serve", "--db", tuned.database.url) as client:
+    with service(tuned.database.url) as client:
         yield client
 
 

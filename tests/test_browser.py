@@ -9,8 +9,8 @@ import pytest
 
 from tests.conftest import require
 from tests.fleet_data import HOSTILE, add_hostile, fill
+from tests.in_process import service, tiletune_json
 from tests.library_data import LONG, add_library
-from tests.processes import service, started
 from tests.records import H200, enrolled, submit
 from tiletune.client.device import probe
 from tiletune.core import archive
@@ -56,9 +56,9 @@ def tab(browser, http, **options):
 
 
 def test_submit_a_job_by_keyboard_with_tokens_on_watch_it_finish_and_open_its_result(browser, expect, store):
-    environment = os.environ | {"TILETUNE_TOKEN": "boss"}
+    tokens = {"TILETUNE_TOKEN": "boss"}
     with (
-        service(env=environment) as http,
+        service(tokens=tokens) as http,
         tab(browser, http, permissions=["clipboard-read", "clipboard-write"]) as page,
     ):
         page.goto("/jobs?kernel=swiglu")
@@ -78,8 +78,8 @@ def test_submit_a_job_by_keyboard_with_tokens_on_watch_it_finish_and_open_its_re
 
         page.get_by_role("link", name="swiglu").focus()
         page.evaluate("window.neverReloaded = true")
-        with started("worker", "--url", http.url, "--until-idle", env=environment):
-            expect(page.locator("h1")).to_have_text("Job 1 done", timeout=180_000)
+        tiletune_json("worker", "--url", http.url, "--until-idle", env=os.environ | tokens)
+        expect(page.locator("h1")).to_have_text("Job 1 done")
         assert page.evaluate("[window.neverReloaded, document.activeElement.textContent]") == [True, "swiglu"]
 
         page.get_by_role("link", name="Result").press("Enter")
@@ -105,7 +105,7 @@ def full(tmp_path_factory):
         fill(store)
         add_library(store)
         store.merge(archive.shipped())
-        with service("serve", "--db", store.database.url) as http:
+        with service(store.database.url) as http:
             http.store, http.job = store, job
             yield http
 
@@ -204,7 +204,7 @@ def test_a_page_says_when_it_is_no_longer_updated(browser, expect, store):
         submit(store)
         expect(page.locator("#queue")).to_contain_text("1 · swiglu")
         expect(page.get_by_label("Priority")).to_have_value("7")
-        http.process.kill()
+        http.stop()
         expect(page.get_by_role("status")).to_be_visible()
         page.close()
         page.troubles[:] = [each for each in page.troubles if "net::ERR_CONNECTION" not in each]

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from triton.runtime.errors import OutOfResources
 
-from tests.processes import service
+from tests.in_process import service
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import ALLOWED, H200, SPECS, problem, record_winner, shape, winner
 from tiletune.client import Client, choices, explain, refresh, resolve, runtime

@@ -6,6 +6,8 @@ import pytest
 
 from tiletune.core.code_hash.digest import code_hash
 
+pytestmark = pytest.mark.oldest_triton
+
 SOURCE = '''
 import triton
 import triton.language as tl

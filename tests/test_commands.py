@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.processes import TOYS, command_with_only, eventually, has_ended, service, started, tiletune, tiletune_json
+from tests import processes
+from tests.in_process import tiletune, tiletune_json
+from tests.processes import TOYS, command_with_only, eventually, has_ended, started
 from tests.records import KNOWN_KERNELS, record_winner, shape
 from tiletune.client import resolve
 from tiletune.client.device import probe
@@ -143,7 +145,7 @@ def test_where_torch_and_triton_are_absent_the_service_works_and_tune_says_why_n
     def run(*words):
         return subprocess.run([*command, *map(str, words)], capture_output=True, text=True)
 
-    with service("up", command=command) as http:
+    with processes.service("up", command=command) as http:
         answer = http.get("/v1/best", params={"kernel": "swiglu", "device": "NVIDIA H200", **shape()}).json()
         assert answer["match"] == "exact"
     refused = run("tune", *TINY)

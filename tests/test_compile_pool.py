@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.fork_servers import unchanged_fork_server
 from tiletune.tuner.compile import pool as compile_pool
 from tiletune.tuner.compile.pool import CompilePool
-from tiletune.tuner.processes.child import start_fork_server
+
+pytestmark = pytest.mark.oldest_triton
 
 FAULTS = ["none", "refused", "compiler_abort", "compiler_overrun", "compiler_greed", "wrong"]
 PLAN = f"""
@@ -61,6 +63,12 @@ else:
 """
 
 
+@pytest.fixture(scope="module", autouse=True)
+def fork_server():
+    with unchanged_fork_server():
+        yield
+
+
 @pytest.fixture(scope="module")
 def requests():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -71,7 +79,6 @@ def requests():
 def test_a_refusal_an_abort_and_an_overrun_each_cost_one_compile(requests, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compile_pool, "usable_memory", lambda: 0)
-    start_fork_server()
     with contextlib.closing(CompilePool(["tests.toy_kernels"], seconds=12, size=1)) as pool:
         compiles = {fault: pool.submit(request) for fault, request in requests.items()}
         verdicts = {fault: compiling.result() for fault, compiling in compiles.items()}
@@ -95,7 +102,6 @@ def test_a_refusal_an_abort_and_an_overrun_each_cost_one_compile(requests, tmp_p
 
 def test_an_unusable_cache_folder_is_not_held_against_the_config(requests, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", "/dev/null/cache")
-    start_fork_server()
     with contextlib.closing(CompilePool(["tests.toy_kernels"], seconds=60, size=1)) as pool:
         assert pool.submit(requests["none"]).result().status == "crash"
 
@@ -105,7 +111,6 @@ def test_a_kernel_that_cannot_be_imported_is_compiled_for_its_program_all_the_sa
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     (script := tmp_path / "script.py").write_text(SCRIPT)
     (request,) = pickle.loads(subprocess.check_output([sys.executable, script, "plan"]))
-    start_fork_server()
     with contextlib.closing(CompilePool([], seconds=120, size=1)) as pool:
         assert pool.submit(request).result().status == "ok"
     assert subprocess.check_output([sys.executable, script, "launch"], text=True) == "[True]\n"

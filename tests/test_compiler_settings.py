@@ -12,6 +12,8 @@ from tiletune.compat.compiler_settings import applied, build_of, current
 from tiletune.core.errors import BadInput
 from tiletune.core.records import Build
 
+pytestmark = pytest.mark.oldest_triton
+
 PLAIN = Build(triton.__version__, "code")
 
 

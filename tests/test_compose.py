@@ -16,8 +16,9 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.conftest import require
+from tests.in_process import tiletune_json
 from tests.postgres import free_port
-from tests.processes import COMMAND, command_with_only, eventually, started, tiletune_json
+from tests.processes import COMMAND, command_with_only, eventually, started
 
 ROOT = Path(__file__).parents[1]
 SECRETS = {"POSTGRES_PASSWORD": "p@ss/word", "OPERATOR_TOKEN": "o", "WORKER_TOKEN": "w", "CLIENT_TOKEN": "c"}

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import json
-import os
 import time
 
 import httpx
@@ -12,7 +11,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 from tests.fleet_data import HOSTILE, NEWER, add_hostile, fill, trial, tune
-from tests.processes import service
+from tests.in_process import service
 from tests.records import BUILD, H100, H200, KNOWN_KERNELS, RUN, SPECS, enrolled, problem, record_winner, shape, submit
 from tiletune.api import sessions
 from tiletune.api.dashboard.winner_tables import Standings
@@ -34,7 +33,7 @@ OTHER_RUN = Run("GPU-2", "580", "2.11", "13.0")
 def http(new_database):
     with new_database() as url, contextlib.closing((store := Store(url)).database):
         fill(store)
-        with service("serve", "--db", url) as running:
+        with service(url) as running:
             running.store, running.follow_redirects = store, True
             yield running
 
@@ -333,7 +332,7 @@ def test_cards_of_one_name_are_told_apart_and_only_changed_parts_are_arranged_ag
 
 def test_a_session_has_its_tokens_role_and_works_only_from_the_dashboards_own_pages(store, monkeypatch):
     job, tokens = submit(store), {"TILETUNE_TOKEN": "boss é", "TILETUNE_CLIENT_TOKENS": "reader"}
-    with service(env=os.environ | tokens) as http:
+    with service(tokens=tokens) as http:
 
         def cancel(**headers):
             return http.post(f"/cancel?id={job.id}", headers=headers).status_code

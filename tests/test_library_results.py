@@ -6,15 +6,13 @@ import io
 import json
 
 import pytest
-from typer.testing import CliRunner
 
+from tests.in_process import service, tiletune
 from tests.library_data import BARE, FIRST, KEYS, LONG, MIXED, UP, add_library, config_of, passed, problem_of, tune
-from tests.processes import service, tiletune
 from tests.records import BUILD, H200, RUN
 from tests.test_dashboard import figures, read, rows, table, text
 from tests.test_transfer import SICK, exported, merged, unsealed
 from tiletune.cli import machine
-from tiletune.cli.app import app
 from tiletune.client import Client
 from tiletune.core import codec, snapshot
 from tiletune.core.archive import Form
@@ -38,20 +36,15 @@ def library(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def http(library):
-    with service("serve", "--db", library.database.url) as running:
+    with service(library.database.url) as running:
         running.follow_redirects = True
         yield running
 
 
-@pytest.fixture
-def command(library):
-    """In this process, which spares an import of SQLAlchemy for each."""
-
-    def run(*words):
-        words = [*map(str, words), "--db", library.database.url]
-        return CliRunner().invoke(app, words, catch_exceptions=False).stdout
-
-    return run
+def command(*words):
+    done = tiletune(*words)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def best(http, kernel=SHORT, **axes):
@@ -184,7 +177,8 @@ def test_an_ambiguous_name_is_refused_with_its_candidates(http):
     assert (done.returncode, CANDIDATES in done.stderr) == (2, True)
 
 
-def test_the_commands_take_a_short_name_and_print_the_full_one(command, tmp_path):
+def test_the_commands_take_a_short_name_and_print_the_full_one(store, tmp_path):
+    add_library(store)  # Its own, as a pin changes the pages that other tests read.
     where = SHORT, "K=-3", "dtype=bf16", "--device", H200.name
     assert command("pin", *where, "--config", "BLOCK=32 MODE=None num_warps=4").startswith("Now served (exact)")
     assert command("pin").count(UP.name) == 1

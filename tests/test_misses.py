@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
+from tests.in_process import service
 from tests.postgres import free_port
-from tests.processes import eventually, service
+from tests.processes import eventually
 from tests.programs import SMALL
 from tests.records import BUILD, H200, record_winner, shape
 from tiletune.client import Client, resolve

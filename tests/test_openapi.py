@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 from tests.conftest import require
-from tests.processes import service
+from tests.databases import sqlite_only_if_exhaustive
+from tests.in_process import service
 from tests.records import H200, RUN, finals, offer, problem, record_winner, shape, submit, timed
 from tiletune.core import codec
 from tiletune.core.jobs import JobRequest
@@ -18,6 +19,7 @@ from tiletune.core.overrides import Pin
 ODD_VALUES = [None, "", "\0", "\ud800", "x" * 3000, -1, 0.5, 2**64, 1e308, float("nan"), True, [], {"": [{}]}]
 
 
+@sqlite_only_if_exhaustive
 def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(either_database, store, tmp_path):
     require(importlib.util.find_spec("schemathesis"), "schemathesis")
     record_winner(store, {"BLOCK": 2})

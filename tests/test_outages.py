@@ -15,8 +15,9 @@ import pytest
 from sqlalchemy import select
 
 from tests.conftest import new_postgres
+from tests.in_process import service
 from tests.postgres import free_port
-from tests.processes import COMMAND, eventually, service
+from tests.processes import COMMAND, eventually
 from tests.records import H200, enrolled, record_winner, shape, submit
 from tiletune.core import snapshot
 from tiletune.core.folders import data_folder
@@ -25,19 +26,19 @@ from tiletune.store import Store
 from tiletune.store.db.queue_models import JobRow
 
 SEED = 4
-WORKERS, JOBS, LEASE_SECONDS = 8, 200, 4
+LEASE_SECONDS = 4
 ASKED = {"kernel": "swiglu", "device": H200.name, **shape()}
 ENDED_JOBS = select(JobRow.__table__).where(JobRow.ended_at.is_not(None))
 
 
 class Fleet:
-    def __init__(self, database, server, folder, stack):
+    def __init__(self, database, server, folder, stack, size):
         self.url, self.journal = f"http://127.0.0.1:{(port := free_port())}", folder / "journal"
         self._server, self._stack, self._seeds = server, stack, itertools.count(SEED)
         self._serve = [*COMMAND, "serve", f"--port={port}", f"--lease-seconds={LEASE_SECONDS}", f"--db={database}"]
         self.log = stack.enter_context((folder / "log").open("a+"))
         self._service = self._start(self._serve)
-        self.workers = [self._new_worker() for _ in range(WORKERS)]
+        self.workers = [self._new_worker() for _ in range(size)]
 
     def kill_worker(self, index):
         self.workers[index].kill()
@@ -82,16 +83,22 @@ class Fleet:
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-def test_every_job_ends_once_and_no_acknowledged_trial_is_lost_or_doubled(kind, tmp_path):
+@pytest.mark.parametrize(
+    ("size", "count", "kills", "outages", "freezes"),
+    [pytest.param(4, 60, 3, 1, 1, id="short"), pytest.param(8, 200, 10, 3, 2, id="long", marks=pytest.mark.exhaustive)],
+)
+def test_every_job_ends_once_and_no_acknowledged_trial_is_lost_or_doubled(
+    kind, size, count, kills, outages, freezes, tmp_path
+):
     chance, endings = random.Random(SEED), {}
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(new_postgres()) if kind == "postgresql" else None
         store = Store(database := server.new_database() if server else str(tmp_path / "fleet.db"))
         stack.callback(store.database.close)
         widths = itertools.count(2, 2)
-        shapes = ([shape(width=next(widths)) for _ in range(chance.choice([1, 1, 1, 2]))] for _ in range(JOBS))
+        shapes = ([shape(width=next(widths)) for _ in range(chance.choice([1, 1, 1, 2]))] for _ in range(count))
         submitted = [store.queue.submit(JobRequest("swiglu", H200.name, each)) for each in shapes]
-        fleet = Fleet(database, server, tmp_path, stack)
+        fleet = Fleet(database, server, tmp_path, stack, size)
 
         def ended():
             # Bare rows: describing all jobs at each poll would take as much time as the fleet's work.
@@ -101,21 +108,22 @@ def test_every_job_ends_once_and_no_acknowledged_trial_is_lost_or_doubled(kind, 
             endings.update(rows)
             return len(endings)
 
-        blows = [fleet.kill_worker] * 10 + [fleet.kill_service, fleet.restart_database] * 3 + [fleet.freeze_worker] * 2
+        blows = [fleet.kill_worker] * kills + [fleet.freeze_worker] * freezes
+        blows += [fleet.kill_service, fleet.restart_database] * outages
         chance.shuffle(blows)
         # Paced by progress, so that every blow lands on a busy fleet, on a machine of any speed.
         for number, blow in enumerate(blows, 1):
-            eventually(lambda: ended() >= number * JOBS // (len(blows) + 4))  # noqa: B023
-            blow(chance.randrange(WORKERS))
-        eventually(lambda: ended() == JOBS)
-        assert fleet.close() == [0] * WORKERS
-        assert (ended(), list(data_folder().glob("outbox/*/*/*.json"))) == (JOBS, [])
+            eventually(lambda: ended() >= number * count // (len(blows) + 4))  # noqa: B023
+            blow(chance.randrange(size))
+        eventually(lambda: ended() == count)
+        assert fleet.close() == [0] * size
+        assert (ended(), list(data_folder().glob("outbox/*/*/*.json"))) == (count, [])
 
         stored = store.list_trials(0, 10**6)
         assert set(fleet.journal.read_text().split()) <= {each.trial.id for each in stored}
         marks = Counter(each.trial.config["mark"] for each in stored if "mark" in each.trial.config)
         assert (set(marks.values()), sum(store.count_trials().values())) == ({1}, len(stored))
-        jobs = {job.id: job for job in store.queue.jobs(None, JOBS + 1)}
+        jobs = {job.id: job for job in store.queue.jobs(None, count + 1)}
         assert [(jobs[job.id].state, jobs[job.id].progress.shapes_done) for job in submitted] == [
             ("done", len(job.shapes)) for job in submitted
         ]
@@ -144,7 +152,7 @@ def test_services_on_one_database_agree(either_database, store):
 def test_lookups_outlast_the_database():
     with new_postgres() as server:
         record_winner(store := Store(url := server.new_database()), {"BLOCK": 2})
-        with service("serve", "--db", url) as http:
+        with service(url) as http:
             server.crash()
             routes = ("/healthz", "/v1/jobs", "/v1/best", "/v1/snapshot", "/metrics")
             assert [http.get(route, params=ASKED).status_code for route in routes] == [503, 503, 200, 200, 200]

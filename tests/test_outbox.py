@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from tests.processes import eventually, tiletune
+from tests.in_process import tiletune
+from tests.processes import eventually
 from tests.records import RUN, finals, problem
 from tiletune.backends.http import HttpBackend
 from tiletune.backends.outbox import Outbox
@@ -92,6 +93,9 @@ def gateway(answer):
             self.wfile.write(body.encode())
 
         do_GET = do_POST
+
+        def log_message(self, *_):
+            """It would end up among a command's messages."""
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from tests.processes import service, tiletune, tiletune_json
+from tests.in_process import service, tiletune, tiletune_json
 from tests.records import (
     ALLOWED,
     BUILD,

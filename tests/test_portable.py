@@ -10,6 +10,8 @@ from tiletune.compat import compiler_settings, pickling
 from tiletune.compat.surroundings import Unfaithful
 from tiletune.core.code_hash.digest import code_hash
 
+pytestmark = pytest.mark.oldest_triton
+
 LIBRARY = """
 SCALE, late, sizes, UNSET = 1, None, {}, object()
 guarded = types.SimpleNamespace(scale=1, lock=threading.Lock())

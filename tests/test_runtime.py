@@ -16,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.runtime.errors import OutOfResources
 
-from tests.processes import eventually, service, tiletune, tiletune_json
+from tests.in_process import service, tiletune, tiletune_json
+from tests.processes import eventually
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import ALLOWED, BUILD, BUILT_IN, H100, H200, RUN, SPECS, problem, record_winner, shape, winner
 from tiletune.cli import machine
@@ -310,7 +311,7 @@ def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store
     assert after_two_more_reloads() is after_two_more_reloads()
     record_winner(store, config(1024), **SMALL)
     eventually(lambda: block_on(0) == 1024, 30)
-    http.process.kill()
+    http.stop()
     after_two_more_reloads()
     assert (block_on(0, rows=7), threading.main_thread() in askers) == (1024, False)
     with pytest.raises(BadInput, match="every"):

@@ -21,6 +21,14 @@ from tiletune.store.db.models import Base
 from tiletune.store.db.schema import alembic_config, known_revisions
 
 
+@pytest.fixture
+def either_database(new_database, monkeypatch):
+    """With no tables, as making them is what these tests are about."""
+    with new_database(has_schema=False) as url:
+        monkeypatch.setenv("TILETUNE_DB", url)
+        yield url
+
+
 def connect(url):
     return sa.create_engine(url.replace("postgresql:", "postgresql+psycopg:"), poolclass=sa.NullPool).begin()
 

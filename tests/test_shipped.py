@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from benchmarks.calls import calls_for, recorded_launches
-from tests.processes import tiletune_json
+from tests.in_process import tiletune_json
 from tests.records import DEFAULT, H100, RUN, SPECS, finals, record_winner, served
 from tiletune.client import Client, explain
 from tiletune.client.device import probe

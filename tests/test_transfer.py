@@ -11,7 +11,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from tests.processes import service, tiletune, tiletune_json
+from tests.in_process import service, tiletune, tiletune_json
 from tests.records import DEFAULT, H100, H200, RUN, SPECS, finals, problem, record_winner, retried, served, shape, timed
 from tiletune.client import Client
 from tiletune.core import archive, spreadsheet
@@ -218,7 +218,7 @@ def test_the_commands_carry_results_to_another_database_and_its_programs(source,
     packed.touch(0o600)
     tiletune_json("export", packed, "--trials", "--db", db)
     assert packed.stat().st_mode & 0o777 == 0o600
-    with service("serve", "--db", db) as http:
+    with service(db) as http:
         tiletune_json("export", fetched, "--trials", "--url", http.url)
         tiletune_json("export", tmp_path / "trials.CSV", "--url", http.url)
     assert (packed.read_bytes(), gzip.decompress(packed.read_bytes())) == (fetched.read_bytes(), exported(source))

@@ -11,8 +11,10 @@ import psutil
 import pytest
 
 from tests.conftest import HAS_GPU
+from tests.databases import sqlite_only_if_exhaustive
+from tests.in_process import service, tiletune, tiletune_json
 from tests.postgres import free_port
-from tests.processes import TOYS, eventually, has_ended, service, started, tiletune, tiletune_json
+from tests.processes import TOYS, eventually, has_ended, started
 from tests.records import enrolled, submit
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
@@ -45,9 +47,10 @@ def searched(store):
     return [json.dumps(each.trial.config) for each in store.list_trials(0, 1000) if not each.in_finals]
 
 
+@sqlite_only_if_exhaustive
 def test_a_programs_miss_becomes_a_job_is_tuned_over_http_and_comes_back_exact(either_database, store):
     tokens = {"TILETUNE_WORKER_TOKENS": "worker", "TILETUNE_CLIENT_TOKENS": "client"}
-    with service(env=os.environ | tokens) as http:
+    with service(tokens=tokens) as http:
         elsewhere = {name: value for name, value in os.environ.items() if name != "TILETUNE_DB"}
         elsewhere["TILETUNE_URL"] = http.url
 

@@ -83,3 +83,8 @@ def tune_program(record, tuner):
         return outcomes
 
     return run
+
+
+def pytest_itemcollected(item):
+    if item.path.name == "test_launching.py":
+        item.add_marker(pytest.mark.oldest_triton)

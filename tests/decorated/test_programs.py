@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from tests.decorated import toys
-from tests.processes import eventually, service, started, tiletune
+from tests.in_process import service, tiletune
+from tests.processes import eventually, started
 from tiletune.client import explain, refresh
 from tiletune.client.autotuning import serving
 

@@ -3,6 +3,7 @@ import random
 import torch
 
 from tiletune.kernels.shared.arguments import ROUNDING
+from tiletune.tuner.checking.copies import copy_inputs
 from tiletune.tuner.checking.outputs import poisoned_allocations
 from tiletune.tuner.checking.tensors import leaves
 
@@ -18,6 +19,12 @@ def rounding(dtype):
 def poisoned(function, *args, **kwargs):
     with poisoned_allocations():
         return function(*args, **kwargs)
+
+
+def outcome(tunable, inputs, function, *config):
+    """What it returns for a copy of the inputs, and those of them that it updates."""
+    copies = copy_inputs(inputs)
+    return poisoned(function, *config, *copies), [copies[position] for position in tunable.mutates]
 
 
 def sample_configs(tunable, count, **axes):

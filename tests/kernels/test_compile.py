@@ -25,13 +25,22 @@ def run_uninterpreted(folder, module, *arguments):
     return done.stdout
 
 
+@pytest.mark.oldest_triton
 def test_a_direct_launch_calls_the_binary_that_triton_would(tmp_path):
     assert run_uninterpreted(tmp_path, "direct_launches") == "9 binaries\n"
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942"])
-def test_kernels_compile_and_launches_find_the_pools_binaries(target, tmp_path):
-    report = json.loads(run_uninterpreted(tmp_path, "cross_compile", target))
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "sm_90",
+        "sm_80",
+        "gfx942",
+        pytest.param("sm_90 --only-defaults", marks=[pytest.mark.oldest_triton, pytest.mark.exhaustive]),
+    ],
+)
+def test_kernels_compile_and_launches_find_the_pools_binaries(arguments, tmp_path):
+    report = json.loads(run_uninterpreted(tmp_path, "cross_compile", *arguments.split()))
     assert {entry["kernel"] for entry in report if entry["verdicts"]} == {*BUILT_IN, "ceiling_copy"}
     for entry in report:
         assert all(status == "ok" for status, _, _ in entry["verdicts"]), entry

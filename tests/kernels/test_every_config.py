@@ -4,14 +4,13 @@ import itertools
 
 import pytest
 
-from tests.kernels.common import poisoned
+from tests.kernels.common import outcome
 from tiletune.client import Tolerance
 from tiletune.core import grids
 from tiletune.kernels.attention.tuning import ATTENTION
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
 from tiletune.kernels.routing.tuning import ROUTING
 from tiletune.kernels.swiglu.tuning import SWIGLU
-from tiletune.tuner.checking.copies import copy_inputs
 from tiletune.tuner.checking.outputs import find_difference
 
 # Tokens, experts and picks. Between them they allow every config that any shape does.
@@ -82,13 +81,9 @@ def test_the_shapes_leave_out_no_config_that_any_shape_allows():
     ],
 )
 def test_each_passes_with_the_same_bits_each_time(device, tunable, shape, configs):
-    def outcome(function, *config):
-        copies = copy_inputs(inputs)
-        return poisoned(function, *config, *copies), [copies[position] for position in tunable.mutates]
-
     inputs = tunable.make_inputs(shape, device)
-    expected = outcome(tunable.reference)
+    expected = outcome(tunable, inputs, tunable.reference)
     for config in configs:
-        first, second = outcome(tunable.launch, config), outcome(tunable.launch, config)
+        first, second = (outcome(tunable, inputs, tunable.launch, config) for _ in range(2))
         assert find_difference(first, expected, tunable.tolerance(shape)) is None, config
         assert find_difference(first, second, Tolerance(0, 0)) is None, config

@@ -8,7 +8,7 @@ from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.shared.floats import narrow, widen_pairs
 from tiletune.kernels.swiglu.precision import FORMAT_NAMES
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.oldest_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 @triton.jit

@@ -16,6 +16,8 @@ from tests.kernels.test_compile import run_uninterpreted
 from tiletune.kernels import helpers
 from tiletune.kernels.helpers import backends
 
+pytestmark = pytest.mark.oldest_triton
+
 ON_THE_HOST = {"triton_builtin", "set_driver_to_cpu", "set_driver_to_gpu"}
 
 
