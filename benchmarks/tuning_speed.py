@@ -15,11 +15,12 @@ from typing import Any
 from benchmarks.harness import TILETUNE, empty_state, report, run_json, side_by_side, table
 from tiletune.client.registry import find_kernel
 from tiletune.core.jobs import JobRequest, JobState
+from tiletune.core.tasks import SearchOptions, TaskFailure
 from tiletune.core.values import Config, Shape, describe
 from tiletune.store import Store
 from tiletune.tuner.compile.pool import CompilePool
 from tiletune.tuner.processes.child import start_fork_server
-from tiletune.tuner.sweep.sweep import SearchOptions
+from tiletune.tuner.shapes import task_for
 from tiletune.tuner.tuner import Tuner
 
 SDD = {"mode": "sdd", "block": 64, "m": 4096, "n": 4096, "k": 4096, "density": 0.25, "dtype": "bfloat16"}
@@ -68,9 +69,10 @@ def independent_winners(kernel: str, axes: Shape, folder: Path, pool: CompilePoo
     tunable, winners = find_kernel(kernel), {}
     for seed in range(REPEATS):
         with contextlib.closing(Tuner(Store(str(folder / f"{kernel}{seed}.db")), pool, [], 0, 120)) as tuner:
-            winners[f"seed {seed}"] = tuner.tune(
-                tunable, tunable.spec.shape(axes), SearchOptions(seed=seed)
-            ).winner.config
+            (result,) = tuner.run([task_for(tunable, tunable.spec.shape(axes), SearchOptions(seed=seed))])
+        if isinstance(result, TaskFailure):
+            raise result.error
+        winners[f"seed {seed}"] = result.winner.config
     return winners
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from tiletune.cli.output import say
 from tiletune.client.device import interpreter_fault, interpreting, missing_library
-from tiletune.client.registry import Declared, load_and_hash_kernels
+from tiletune.client.kernel import Kernel
+from tiletune.client.registry import load_and_hash_kernels
 from tiletune.client.winners import disk_cache
 from tiletune.core import snapshot
 from tiletune.core.devices import Device
@@ -51,7 +52,7 @@ def count_gpus(tuner: "Tuner") -> int:
     return 0
 
 
-def load_quietly(modules: Sequence[str]) -> dict[str, Declared]:
+def load_quietly(modules: Sequence[str]) -> dict[str, Kernel]:
     """Whatever a module prints on import must not end up in the JSON on stdout."""
     with contextlib.redirect_stdout(sys.stderr):
         return load_and_hash_kernels(modules)

@@ -1,40 +1,43 @@
 """The first half of `tiletune tune --run`: runs the program, and turns its launches into work."""
 
+import dataclasses
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tiletune.cli.output import say
-from tiletune.cli.tune_report import Failure, Report, Work
-from tiletune.client.registry import Declared
+from tiletune.cli.tune_report import Failure, Report
+from tiletune.client.kernel import Kernel
 from tiletune.client.tunable import Tunable
 from tiletune.core.errors import BadInput, TiletuneError, some_of
+from tiletune.core.tasks import SearchOptions, TuningTask
 from tiletune.core.values import Config, canonical, describe
 from tiletune.tuner.recording import program
-from tiletune.tuner.recording.entries import MOST_LAUNCHES_PER_BUCKET, Recorded
+from tiletune.tuner.recording.entries import MOST_LAUNCHES_PER_BUCKET
 from tiletune.tuner.recording.selection import MOST_ALIKE_LAUNCHES
-from tiletune.tuner.shapes import valid_shape
+from tiletune.tuner.shapes import task_for
 
 
 def record_program(
     command: Sequence[str],
     folder: Path,
-    kernels: Mapping[str, Declared],
+    kernels: Mapping[str, Kernel],
+    settings: SearchOptions,
     report: Report,
     as_json: bool,
-    tune_now: Callable[[Recorded], Config | None],
-) -> list[Work]:
+    tune_now: Callable[[TuningTask], Config | None],
+) -> list[TuningTask]:
     say(f"Recording the launches of `{shlex.join(command)}`. If it is a server, end it with Ctrl-C.")
     exit_code = program.run_recorded(command, folder, sys.stderr.fileno() if as_json else None, tune_now)
     found = program.gather(folder)
 
-    work: list[Work] = [(each, each.launches[0][0]) for each in found.recorded]
+    work = [dataclasses.replace(task, options=settings) for task in found.tasks]
     for name, shape in {
         (each.kernel, canonical(each.shape)): (each.kernel, each.shape) for each in found.looked_up
     }.values():
         if isinstance(tunable := kernels.get(name), Tunable):
-            work.append((tunable, valid_shape(tunable, shape)))
+            work.append(task_for(tunable, tunable.parse_shape(shape), settings))
         else:
             reason = f"cannot tune {name} {describe(shape)}: name the module that declares it with --kernels"
             report.failures.append(Failure(name, shape, BadInput(reason)))
@@ -42,7 +45,7 @@ def record_program(
         subject = f"{each.kernel} {describe(each.shape)}".strip()
         report.failures.append(Failure(each.kernel, each.shape, TiletuneError(f"cannot tune {subject}: {each.reason}")))
 
-    uninstalled = sorted({each.name for each in found.recorded if each.needs_install})
+    uninstalled = found.needs_install
     report.program = {"exit_code": exit_code, "needs_install": uninstalled, "left_to_triton": found.left_to_triton}
     if exit_code:
         report.warnings.append(f"the program failed with exit code {exit_code}; only its launches until then are tuned")

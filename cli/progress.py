@@ -1,18 +1,23 @@
 """The progress bar of `tiletune tune`."""
 
+from collections.abc import Callable
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tiletune.cli.output import say
-from tiletune.tuner.sweep.sweep import Observer
+from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.tasks import TuningTask
+from tiletune.core.values import Shape
+from tiletune.tuner.tuner import Observer
 
 
 class ProgressBar(Observer):
     """A bar on a terminal; a line per shape elsewhere."""
 
-    def __init__(self, shapes: int) -> None:
+    def __init__(self, shapes: int, title: Callable[[KernelSpec, Shape], str]) -> None:
+        self._title = title
         console = Console(stderr=True)
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         self._bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -27,8 +32,8 @@ class ProgressBar(Observer):
         if not self._bar.disable:
             self._bar.stop()
 
-    def begin(self, name: str) -> None:
-        self._begun += 1
+    def began(self, task: TuningTask) -> None:
+        self._begun, name = self._begun + 1, self._title(task.spec, task.shape)
         description = f"[{self._begun}/{self._shapes}] {name}"
         self._bar.reset(self._task, description=description)
         if self._bar.disable:

@@ -1,20 +1,14 @@
 """What `tiletune tune` prints at its end."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tiletune.cli.output import microseconds, print_json, print_table, say
-from tiletune.client.registry import Declared
 from tiletune.core.errors import BadInput, TiletuneError, some_of
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.names import short_name
+from tiletune.core.tasks import TaskResult
 from tiletune.core.values import Shape, describe
-from tiletune.tuner.recording.entries import Recorded
-
-if TYPE_CHECKING:
-    from tiletune.tuner.sweep.sweep import TaskResult
-
-Work = tuple[Declared | Recorded, Shape]
 
 
 class Failure(NamedTuple):
@@ -27,7 +21,7 @@ class Failure(NamedTuple):
 class Report:
     kernels: set[str] = field(default_factory=set)
     """The names of all that are tuned."""
-    results: list[tuple[KernelSpec, "TaskResult"]] = field(default_factory=list)
+    results: list[TaskResult] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     program: dict[str, Any] | None = None
@@ -44,13 +38,13 @@ class Report:
         return f"{short_name(spec.name, self.kernels)} {describe(spec.brief(shape))}"
 
     def show(self, device: str, as_json: bool) -> None:
-        entries = [_entry(outcome) for _, outcome in self.results]
+        entries = [_entry(outcome) for outcome in self.results]
         if as_json:
             failed = [each._asdict() | {"error": str(each.error)} for each in self.failures]
             program = {"program": self.program} if self.program else {}
             print_json({"device": device, "results": entries, "failures": failed, **program})
         elif entries:
-            titles = [self.title(spec, outcome.winner.problem.shape) for spec, outcome in self.results]
+            titles = [self.title(each.task.spec, each.winner.problem.shape) for each in self.results]
             rows = [_row(title, entry) for title, entry in zip(titles, entries, strict=True)]
             print_table(("shape", "default µs", "best µs", "speed-up", "trials", "best config"), rows, device)
         if unreferenced := sorted({entry["kernel"] for entry in entries if entry["checked_against"] == "default"}):
@@ -74,7 +68,7 @@ def _row(title: str, entry: dict[str, Any]) -> tuple[str, ...]:
     )
 
 
-def _entry(outcome: "TaskResult") -> dict[str, Any]:
+def _entry(outcome: TaskResult) -> dict[str, Any]:
     winner = outcome.winner
     return {
         "kernel": winner.problem.kernel,

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 from tiletune.client.device import is_capturing
 from tiletune.client.fallbacks import failures_of, fallbacks
+from tiletune.client.kernel import Kernel
 from tiletune.client.notices import warn
-from tiletune.client.registry import Declared, is_for_workers
 from tiletune.client.winners import miss_reporter
 from tiletune.client.winners.device_winners import DeviceWinners
 from tiletune.client.winners.loader import WinnerLoader
 from tiletune.client.winners.sources import SERVICE, UnreadablePin
-from tiletune.core import grids
 from tiletune.core.devices import Device
 from tiletune.core.errors import NoRightConfig
 from tiletune.core.lookup.index import Answer, Match, answer_of
@@ -24,7 +23,7 @@ from tiletune.core.values import Config, Shape, canonical
 
 MOST_REMEMBERED = 16384
 
-Bucket = tuple[Declared, Device, str]
+Bucket = tuple[Kernel, Device, str]
 
 
 class Rejection(NamedTuple):
@@ -63,7 +62,7 @@ class Choices:
 
     def choose(
         self,
-        tunable: Declared,
+        tunable: Kernel,
         shape: Shape,
         device: Device,
         reports: bool = True,
@@ -88,7 +87,7 @@ class Choices:
             return choice
         return choice._replace(answer=Answer(tunable.name, Match.DEFAULT, self._fallback(tunable, shape, device)))
 
-    def fallbacks(self, tunable: Declared, shape: Shape, device: Device, configs: Sequence[Config]) -> list[Config]:
+    def fallbacks(self, tunable: Kernel, shape: Shape, device: Device, configs: Sequence[Config]) -> list[Config]:
         """`configs` in the order in which a launch without a winner tries them, less those known to be wrong."""
         try:
             ordered = fallbacks(tunable, shape, device, configs, self.shelf(tunable, shape, device))
@@ -101,7 +100,7 @@ class Choices:
         # One that was refused before comes last, as other arguments may have been the cause.
         return sorted(ordered, key=lambda config: canonical(config) in refused) if refused else ordered
 
-    def has_faults(self, tunable: Declared, device: Device) -> bool:
+    def has_faults(self, tunable: Kernel, device: Device) -> bool:
         """Whether any are known of a kernel of this name."""
         try:
             return tunable.name in self.library.shelf(device, may_wait=not is_capturing()).faults
@@ -111,7 +110,7 @@ class Choices:
             self._warn_of(tunable, error)
             return False
 
-    def shelf(self, tunable: Declared, shape: Shape, device: Device) -> DeviceWinners:
+    def shelf(self, tunable: Kernel, shape: Shape, device: Device) -> DeviceWinners:
         if (shelf := self._shelves.get(bucket := _bucket(tunable, shape, device))) is None:
             shelf = self.library.shelf(device, may_wait=not is_capturing())
             # A bucket that was settled during a capture keeps that config when the service's winners arrive.
@@ -136,16 +135,16 @@ class Choices:
         self.hits.clear()
         self.plans.clear()
 
-    def refuse(self, tunable: Declared, shape: Shape, device: Device, config: Config | None, reason: str) -> None:
+    def refuse(self, tunable: Kernel, shape: Shape, device: Device, config: Config | None, reason: str) -> None:
         self._refusals.setdefault(_bucket(tunable, shape, device), {})[canonical(config)] = reason
         self.hits.clear()
 
-    def refused(self, tunable: Declared, shape: Shape, device: Device) -> list[Config]:
+    def refused(self, tunable: Kernel, shape: Shape, device: Device) -> list[Config]:
         return [json.loads(each) for each in list(self._refusals.get(_bucket(tunable, shape, device), ()))]
 
-    def can_be_tuned(self, tunable: Declared, device: Device) -> bool:
+    def can_be_tuned(self, tunable: Kernel, device: Device) -> bool:
         """Whether a miss may reach a worker that has the kernel."""
-        if not (self.library.url and miss_reporter.are_reported() and is_for_workers(tunable)):
+        if not (self.library.url and miss_reporter.are_reported() and tunable.has_inputs):
             return False
         try:
             first = self.library.shelf(device, may_wait=not is_capturing()).sources[0]
@@ -154,7 +153,7 @@ class Choices:
         known = (spec.name for sheet in first.sheets for spec in sheet.head.kernels)
         return first.name == SERVICE and (first.trouble is not None or tunable.name in known)
 
-    def _choose(self, tunable: Declared, shape: Shape, device: Device, survivors: Sequence[Config] | None) -> Choice:
+    def _choose(self, tunable: Kernel, shape: Shape, device: Device, survivors: Sequence[Config] | None) -> Choice:
         bucket, shelf = _bucket(tunable, shape, device), self.shelf(tunable, shape, device)
         rejected: list[Rejection] = []
         for match, winner, objection in shelf.ranking(tunable.spec, shape, device, tunable.build):
@@ -163,7 +162,7 @@ class Choices:
             rejected.append(Rejection(match, winner, reason))
         return Choice(Answer(tunable.name, Match.DEFAULT), None, rejected, shelf)
 
-    def _fallback(self, tunable: Declared, shape: Shape, device: Device) -> Config:
+    def _fallback(self, tunable: Kernel, shape: Shape, device: Device) -> Config:
         """Listing a whole space takes milliseconds, so that is done only if the default has failed."""
         default = tunable.default(shape)
         try:
@@ -172,7 +171,7 @@ class Choices:
             return default
         return self.fallbacks(tunable, shape, device, tunable.configs(shape))[0] if has_failed else default
 
-    def _warn_of(self, tunable: Declared, error: Exception) -> None:
+    def _warn_of(self, tunable: Kernel, error: Exception) -> None:
         """No fault of the lookup itself need reach the program, which then runs as it would untuned."""
         if not self._has_warned:
             self._has_warned = True
@@ -182,13 +181,14 @@ class Choices:
         self, bucket: Bucket, shape: Shape, config: Config, survivors: Sequence[Config] | None
     ) -> str | None:
         tunable = bucket[0]
-        if tunable.allows(config, shape) if survivors is None else config in survivors:
-            refusal = self._refusals.get(bucket, {}).get(canonical(config))
-            return refusal and f"Triton refused it: {refusal}"
-        if grids.contains(tunable.space, config):
-            return "it fails the kernel's constraint for this shape" if survivors is None else "it is pruned"
-        return "it is not in the kernel's space"
+        if survivors is None or config not in survivors:
+            if rejection := tunable.rejection(config, shape):
+                return rejection
+            if survivors is not None:
+                return "it is pruned"
+        refusal = self._refusals.get(bucket, {}).get(canonical(config))
+        return refusal and f"Triton refused it: {refusal}"
 
 
-def _bucket(tunable: Declared, shape: Shape, device: Device) -> Bucket:
+def _bucket(tunable: Kernel, shape: Shape, device: Device) -> Bucket:
     return tunable, device, canonical(tunable.spec.bucket(shape))

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from tiletune.client.kernel import Kernel
 from tiletune.client.notices import warn
-from tiletune.client.registry import Declared
 from tiletune.client.winners.device_winners import DeviceWinners
 from tiletune.core.devices import Device
 from tiletune.core.errors import NoRightConfig
@@ -14,14 +14,14 @@ from tiletune.core.records import Fault, Status
 from tiletune.core.values import Config, Shape, canonical, describe, tile_sizes
 
 
-def failures_of(kernel: Declared, config: Config, device: Device, shelf: DeviceWinners) -> list[Fault]:
+def failures_of(kernel: Kernel, config: Config, device: Device, shelf: DeviceWinners) -> list[Fault]:
     """Where it was wrong or crashed. A dispute says nothing against a config that an untuned program would launch."""
     faults = shelf.faults.of(kernel.name, config, device, [kernel.build.code])
     return [fault for fault in faults if fault.status is not Status.DISPUTED]
 
 
 def fallbacks(
-    kernel: Declared, shape: Shape, device: Device, configs: Sequence[Config], shelf: DeviceWinners
+    kernel: Kernel, shape: Shape, device: Device, configs: Sequence[Config], shelf: DeviceWinners
 ) -> list[Config]:
     """`configs` come in the order of an untuned launch. Those that are known to be wrong here are left out."""
     if kernel.name not in shelf.faults:
@@ -56,7 +56,7 @@ def fallbacks(
     return [*untouched, *(config for _, config in ranked)]
 
 
-def _distances_of_winners(kernel: Declared, shape: Shape, device: Device, shelf: DeviceWinners) -> dict[str, float]:
+def _distances_of_winners(kernel: Kernel, shape: Shape, device: Device, shelf: DeviceWinners) -> dict[str, float]:
     """A config that has won anywhere has passed a check, which the others may not have."""
     distances: dict[str, float] = {}
     for winner in shelf.winners(kernel.spec):
@@ -76,7 +76,7 @@ def _gap(one: object, other: object) -> float:
     return float(one != other)
 
 
-def _proves_wrong(kernel: Declared, fault: Fault, shape: Shape) -> bool:
+def _proves_wrong(kernel: Kernel, fault: Fault, shape: Shape) -> bool:
     """A program that is right untuned must not be stopped, so the fault has to carry over to this shape."""
     if fault.status is not Status.WRONG or fault.problem.build.source != kernel.build.source:
         return False

@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tiletune.client import runtime
-from tiletune.client.autotuning.workloads import run_workload
 from tiletune.client.device import gpu_count, is_capturing
+from tiletune.client.kernel import Kernel
 from tiletune.client.notices import warn
-from tiletune.client.registry import Declared, find_kernel
-from tiletune.client.tunable import Tunable
+from tiletune.client.registry import find_kernel
 from tiletune.core import grids
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
@@ -36,17 +35,14 @@ def precompile(kernel: str, **axes: object) -> int:
     with torch.random.fork_rng([device] if gpu_count() else []), torch.no_grad():
         for shape in shapes:
             try:
-                if isinstance(tunable, Tunable):
-                    runtime.launch(tunable, shape, device, None, *tunable.make_inputs(shape, device))
-                else:
-                    run_workload(tunable, shape, device)
+                tunable.launch_example(shape, device)
                 launched += 1
             except torch.OutOfMemoryError:
                 warn(f"tiletune has no room to precompile {kernel} {describe(shape)}; its first launch compiles it")
     return launched
 
 
-def _shapes(tunable: Declared, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
+def _shapes(tunable: Kernel, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
     spec, wanted = tunable.spec, [given]
     if any(axis.name not in given and axis.default is None for axis in spec.axes):
         wanted = [
@@ -56,17 +52,15 @@ def _shapes(tunable: Declared, given: Mapping[str, Sequence[Any]]) -> list[Shape
     shapes, mismatch = [], None
     for shape in {canonical(each): each for each in map(spec.shape, grids.expand(wanted))}.values():
         try:
-            if isinstance(tunable, Tunable):
-                tunable.check_shape(shape)
-            shapes.append(shape)
-        except ValueError as error:
+            shapes.append(tunable.parse_shape(shape))
+        except BadInput as error:
             mismatch = error
     if mismatch and not shapes:
-        raise BadInput(f"bad shape for kernel {spec.name!r}: {mismatch}") from mismatch
+        raise mismatch
     return shapes
 
 
-def _tuned_like(tunable: Declared, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
+def _tuned_like(tunable: Kernel, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
     """A size that is not bucketed belongs to a model, whose own tuned shapes are preferred to other models'."""
     axes, tuned = list(map(tunable.spec.axis, given)), runtime.tuned_shapes(tunable)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tiletune.client.autotuning.kernel import AutotunedKernel
+from tiletune.client.kernel import Kernel
 from tiletune.client.notices import warn
 from tiletune.client.tunable import Tunable
 from tiletune.core.errors import BadInput
@@ -13,9 +13,7 @@ from tiletune.core.names import full_name
 
 ENTRY_POINT_GROUP = "tiletune.kernels"
 
-Declared = Tunable | AutotunedKernel
-
-tunables: dict[str, Declared] = {}
+tunables: dict[str, Kernel] = {}
 
 
 def register(tunable: Tunable) -> Tunable:
@@ -24,16 +22,11 @@ def register(tunable: Tunable) -> Tunable:
     return tunable
 
 
-def register_decorated(kernel: AutotunedKernel) -> None:
+def register_decorated(kernel: Kernel) -> None:
     _claim_name(kernel)
 
 
-def is_for_workers(kernel: Declared) -> bool:
-    """Whether it can be tuned for a shape, without a program that launches it."""
-    return isinstance(kernel, Tunable) or kernel.workload is not None
-
-
-def load_kernels(modules: Iterable[str] = ()) -> dict[str, Declared]:
+def load_kernels(modules: Iterable[str] = ()) -> dict[str, Kernel]:
     """Imports every installed kernel, then `modules`: dotted names or paths of Python files."""
     from importlib.metadata import entry_points
 
@@ -47,7 +40,7 @@ def load_kernels(modules: Iterable[str] = ()) -> dict[str, Declared]:
     return dict(sorted(tunables.items()))
 
 
-def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Declared]:
+def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Kernel]:
     """Hashes are read from the source files, so they are taken before anyone can edit those."""
     loaded = load_kernels(modules)
     for tunable in loaded.values():
@@ -55,11 +48,11 @@ def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Declared]:
     return loaded
 
 
-def find_kernel(name: str, modules: Iterable[str] = ()) -> Declared:
+def find_kernel(name: str, modules: Iterable[str] = ()) -> Kernel:
     return tunables.get(name) or tunables[full_name(name, load_kernels(modules))]
 
 
-def _claim_name(kernel: Declared) -> None:
+def _claim_name(kernel: Kernel) -> None:
     earlier = tunables.get(kernel.name)
     if earlier is not None and earlier.module != kernel.module:
         raise BadInput(f"{earlier.module} already declares a kernel named {kernel.name!r}; rename one")

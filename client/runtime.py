@@ -9,8 +9,9 @@ from tiletune.client import hooks
 from tiletune.client.choices import Choice, Choices
 from tiletune.client.device import index_reader, probe
 from tiletune.client.explanation import Explanation, explanation_of
+from tiletune.client.kernel import Kernel
 from tiletune.client.notices import log, warn
-from tiletune.client.registry import Declared, find_kernel, tunables
+from tiletune.client.registry import find_kernel, tunables
 from tiletune.client.tunable import Tunable
 from tiletune.client.winners import miss_reporter
 from tiletune.client.winners.refresh import RefreshThread
@@ -72,7 +73,7 @@ def explain(kernel: str, **axes: object) -> Explanation:
     return explanation_of(tunable.spec, shape, settled.choose(tunable, shape, probe(), reports=False))
 
 
-def tuned_shapes(tunable: Declared) -> list[Shape]:
+def tuned_shapes(tunable: Kernel) -> list[Shape]:
     """Those with a winner on the current device's model, or on one that it can borrow from."""
     device = probe()
     problems = (winner.problem for winner in settled.library.shelf(device).winners(tunable.spec))
@@ -103,7 +104,7 @@ def launch(tunable: Tunable, shape: Shape, device: "torch.device", config: Confi
 
 
 def choose(
-    choices: Choices, tunable: Declared, shape: Shape, device: Device, survivors: Sequence[Config] | None = None
+    choices: Choices, tunable: Kernel, shape: Shape, device: Device, survivors: Sequence[Config] | None = None
 ) -> Choice:
     choice = choices.choose(tunable, shape, device, survivors=survivors)
     if log.isEnabledFor(logging.DEBUG):
@@ -113,7 +114,7 @@ def choose(
     return choice
 
 
-def _settle(choices: Choices, key: tuple[Any, ...], tunable: Declared, shape: Shape, device: Device) -> Answer:
+def _settle(choices: Choices, key: tuple[Any, ...], tunable: Kernel, shape: Shape, device: Device) -> Answer:
     if hooks.observer is not None and isinstance(tunable, Tunable):
         hooks.observer.settled(tunable, shape)
     answer = choose(choices, tunable, shape, device).answer

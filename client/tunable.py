@@ -1,18 +1,22 @@
 """The one place where a kernel is declared tunable."""
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from tiletune.client.kernel import unaligned_shape
 from tiletune.compat.compiler_settings import build_of
 from tiletune.core import grids
 from tiletune.core.axes import Axis
 from tiletune.core.caching import cached
 from tiletune.core.code_hash.digest import code_hash, hashed_code
-from tiletune.core.errors import BadInput
+from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Build, Fault
+from tiletune.core.tasks import Generated, Inputs
 from tiletune.core.values import Config, Shape, canonical
 
 
@@ -93,6 +97,43 @@ class Tunable:
         """Whether the fault was found with today's reference and tolerance."""
         return fault.check == self.check_of(self.spec.shape(fault.problem.shape))
 
+    def traffic(self, shape: Shape) -> tuple[float, float]:
+        """Bytes and FLOPs."""
+        with calling_declaration(self):
+            return float(self.bytes(shape)), float(self.flops(shape))
+
+    @property
+    def has_inputs(self) -> bool:
+        return True
+
+    def parse_shape(self, values: Mapping[str, object]) -> Shape:
+        shape = self.spec.shape(values)
+        with calling_declaration(self):
+            try:
+                self.check_shape(shape)
+            except ValueError as error:
+                raise BadInput(f"bad shape for kernel {self.name!r}: {error}") from error
+        return shape
+
+    def inputs(self, shape: Shape, seed: int) -> list[Inputs]:
+        shapes, code = (shape, unaligned_shape(self, shape)), (self.build, self.check_hash)
+        return [Generated(self.name, each, self.cache, code=code, seed=seed + at) for at, each in enumerate(shapes)]
+
+    def shape_probe(self, axes: Mapping[str, object]) -> None:
+        return None
+
+    def launch_example(self, shape: Shape, device: Any) -> None:
+        from tiletune.client import runtime
+
+        runtime.launch(self, shape, device, None, *self.make_inputs(shape, device))
+
+    def rejection(self, config: Config, shape: Shape) -> str | None:
+        if self.allows(config, shape):
+            return None
+        if grids.contains(self.space, config):
+            return "it fails the kernel's constraint for this shape"
+        return "it is not in the kernel's space"
+
     def allows(self, config: Config, shape: Shape) -> bool:
         return (grids.contains(self.space, config) and self.constraint(config, shape)) or config == self.default(shape)
 
@@ -109,3 +150,16 @@ class Tunable:
                 value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
             ):
                 raise BadInput(f"parameter {name!r} of kernel {self.name!r} has the value {value!r}; use JSON scalars")
+
+
+@contextlib.contextmanager
+def calling_declaration(tunable: Tunable) -> Iterator[None]:
+    """Turns a mistake in a declaration's own functions into one message."""
+    try:
+        yield
+    except TiletuneError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+        raise BadInput(f"the declaration of kernel {tunable.name!r} failed with {cause}; correct it") from error

@@ -45,8 +45,9 @@ class ScriptedTuner:
     def __init__(self, results, machine, journal):
         self.machine, self._results, self._journal = machine, results, journal
 
-    def tune(self, tunable, shape, options, observer):
-        problem, run = Problem(tunable.name, shape, self.machine.device, tunable.build), self.machine.run
+    def run(self, tasks, observer):
+        (task,) = tasks
+        problem, run = Problem(task.spec.name, task.shape, self.machine.device, task.build), self.machine.run
         for _ in range(TRIALS_PER_SHAPE - len(self._results.history(problem).trials)):
             observer.poll()
             time.sleep(random.uniform(0, 0.1))
@@ -55,7 +56,7 @@ class ScriptedTuner:
         held = finals({**DEFAULT, "mark": new_id()})
         winner = self._results.add_finals(problem, run, held)
         print(*(trial.id for trial in held.trials), file=self._journal, flush=True)
-        return SimpleNamespace(winner=winner, disagreement=None)
+        return [SimpleNamespace(winner=winner, disagreement=None)]
 
     def rest(self):
         pass
@@ -65,7 +66,8 @@ def main(url, seed, journal):
     random.seed(seed)
     stop, own = threading.Event(), offer()
     (spec,) = own.specs
-    tunable = SimpleNamespace(name=spec.name, spec=spec, build=own.builds[spec.name])
+    tunable = SimpleNamespace(name=spec.name, spec=spec, build=own.builds[spec.name], check_hash="")
+    tunable.parse_shape, tunable.inputs = spec.shape, lambda shape, seed: ()
     with Path(journal).open("a") as lines:
         remote = Stuttering(url, stop, Path(journal).with_suffix(".closing"))
         worker = Worker(remote, lambda results: ScriptedTuner(results, own, lines), stop, trial_seconds=1)

@@ -15,7 +15,7 @@ from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Finals, Problem, Run, Trial, Winner
 from tiletune.core.values import Config
 from tiletune.tuner.processes.child import Stopped
-from tiletune.tuner.sweep.sweep import Observer
+from tiletune.tuner.tuner import Observer
 
 Answer = TypeVar("Answer")
 

@@ -1,33 +1,42 @@
-"""A tuner for one GPU."""
+"""A tuner for one GPU. It owns the loop: a dry run, compiling in the pool, then checking and timing."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
-from tiletune.client.autotuning.kernel import AutotunedKernel
-from tiletune.client.autotuning.workloads import check_given
-from tiletune.client.registry import Declared
-from tiletune.client.tunable import Tunable
+from tiletune.client.kernel import Kernel
 from tiletune.core.backend import Results
 from tiletune.core.devices import INTERPRETER
-from tiletune.core.errors import BadInput, TiletuneError
-from tiletune.core.records import Problem
+from tiletune.core.errors import TiletuneError
+from tiletune.core.records import Problem, Status
+from tiletune.core.tasks import Inputs, TaskFailure, TaskResult, TuningTask
 from tiletune.core.values import Shape
 from tiletune.tuner.compile.pool import CompilePool
 from tiletune.tuner.measure.gpu_lock import card_lock
-from tiletune.tuner.measure.recipes import Recipe, code_of
-from tiletune.tuner.measure.recorded_recipes import FromWorkload
+from tiletune.tuner.measure.machine import Machine
 from tiletune.tuner.measure.runner import Runner
 from tiletune.tuner.processes.child import START_SECONDS, CallFailed, ChildProcess
-from tiletune.tuner.recording.entries import Recorded
 from tiletune.tuner.shapes import check_fits
-from tiletune.tuner.sweep.prepare import Subject, declared_subject
-from tiletune.tuner.sweep.prepare_recorded import recorded_subject, workload_subject
-from tiletune.tuner.sweep.sweep import Observer, SearchOptions, Sweep, TaskResult
+from tiletune.tuner.sweep.finals import hold_finals, standing_finals
+from tiletune.tuner.sweep.prepare import prepare
+from tiletune.tuner.sweep.progress import SearchProgress
+from tiletune.tuner.sweep.rechecks import Rechecker
+from tiletune.tuner.sweep.runs import ConfigRunner, NewRunner
+from tiletune.tuner.sweep.sweep import Sweep
+from tiletune.tuner.sweep.trial_log import TrialLog
 
-if TYPE_CHECKING:
-    from tiletune.tuner.measure.measurer import Machine
+
+class Observer:
+    """Follows a tuner. Any method may raise to stop it."""
+
+    def began(self, task: TuningTask) -> None: ...
+
+    def advanced(self, done: int, total: int) -> None: ...
+
+    def waiting_for_card(self) -> None: ...
+
+    def poll(self) -> None: ...
 
 
 class Tuner:
@@ -35,81 +44,67 @@ class Tuner:
 
     def __init__(self, results: Results, pool: CompilePool, modules: Sequence[str], gpu: int, seconds: float) -> None:
         self.results, self._pool, self._seconds = results, pool, seconds
-        self._bench = ChildProcess("tiletune.tuner.measure.measurer:Measurer", modules, gpu)
+        self._measurer = ChildProcess("tiletune.tuner.measure.measurer:Measurer", modules, gpu)
         # In the background, so that the caller's own imports overlap the start of the processes.
         starter = ThreadPoolExecutor(1)
         self._probing = starter.submit(self._start)
         starter.shutdown(wait=False)
 
     @property
-    def machine(self) -> "Machine":
+    def machine(self) -> Machine:
         return self._probing.result()
 
-    def check_fits(self, kernel: Declared | Recorded, shape: Shape) -> None:
-        """Refuses what cannot be tuned here, before any work."""
-        device = self.machine.device
-        if isinstance(kernel, Tunable):
-            check_fits(kernel, shape, device, self.machine.memory)
-        elif isinstance(kernel, AutotunedKernel):
-            check_given(kernel, shape)
-        elif kernel.device != device:
-            raise BadInput(
-                f"{kernel.name} was launched on {kernel.device.name}, not {device.name}; choose it with --gpu"
-            )
-        elif kernel.build.triton != self.machine.triton:
-            raise BadInput(
-                f"{kernel.name} was launched with Triton {kernel.build.triton}, and this command has "
-                f"{self.machine.triton}; run the tiletune of the program's environment"
-            )
+    def run(self, tasks: Iterable[TuningTask], observer: Observer | None = None) -> Iterator[TaskResult | TaskFailure]:
+        """Tunes each task, and stores its trials and winner. One that fails does not keep the others from running."""
+        observer = observer or Observer()
 
-    def workload_shape(self, kernel: AutotunedKernel, axes: Mapping[str, object]) -> Shape:
-        """Runs the workload to learn the axes that it decides itself, such as strides and other tensors' dtypes."""
-        given = {name: kernel.spec.axis(name).parse(value) for name, value in axes.items()}
-        check_given(kernel, given)
-        recipe = FromWorkload(kernel.name, given, "cold", code=code_of(kernel), seed=0)
-        with self._card(Observer()):
+        def new_runner(inputs: Inputs) -> Runner:
+            return Runner(self._measurer, self._pool, self.machine.device, inputs, self._seconds, observer.poll)
+
+        for task in tasks:
+            observer.began(task)
+            result: TaskResult | TaskFailure
             try:
-                shape: Shape = self._bench.call("launched_shape", recipe, seconds=max(START_SECONDS, self._seconds))
+                check_fits(task, self.machine)
+                self.results.register(self.machine.device, [task.spec])
+                with self._holding_card(observer):
+                    result = tune(task, self.results, self.machine, new_runner, self._pool.size, observer)
+            except TiletuneError as error:
+                result = TaskFailure(task, error)
+            yield result
+
+    def complete_shape(self, kernel: Kernel, axes: Mapping[str, object]) -> Shape:
+        """Fills in the axes that were left out. A workload is run for those that it decides itself, such as dtypes."""
+        if (probe := kernel.shape_probe(axes)) is None:
+            return kernel.parse_shape(axes)
+        with self._holding_card(Observer()):
+            try:
+                shape: Shape = self._measurer.call("launched_shape", probe, seconds=max(START_SECONDS, self._seconds))
             except CallFailed as failure:
-                raise TiletuneError(f"cannot run the workload of {recipe}: {failure}") from failure
+                raise TiletuneError(f"cannot run the workload of {probe}: {failure}") from failure
         return shape
-
-    def tune(
-        self, kernel: Declared | Recorded, shape: Shape, options: SearchOptions, observer: Observer | None = None
-    ) -> TaskResult:
-        self.check_fits(kernel, shape)
-        device, run, watcher = self.machine.device, self.machine.run, observer or Observer()
-        self.results.register(device, [kernel.spec])
-
-        def new_runner(recipe: Recipe) -> Runner:
-            return Runner(self._bench, self._pool, device, recipe, self._seconds, watcher.poll)
-
-        problem = Problem(kernel.name, shape, device, kernel.build)
-        with self._card(watcher):
-            subject = _subject(kernel, shape, options.seed, new_runner)
-            return Sweep(subject, problem, run, self.results, new_runner, options, watcher).run(self._pool.size)
 
     def rest(self) -> None:
         """Gives the GPU's memory back until the next shape."""
-        self._bench.discard()
+        self._measurer.discard()
 
     def close(self) -> None:
         """May be called from another thread; a sweep in flight raises `Stopped`."""
-        self._bench.close()
+        self._measurer.close()
 
     @contextlib.contextmanager
-    def _card(self, watcher: Observer) -> Iterator[None]:
+    def _holding_card(self, observer: Observer) -> Iterator[None]:
         def while_waiting() -> None:
             self.rest()  # Else the tuner that holds the card would see it as shared.
-            watcher.waiting_for_card()
+            observer.waiting_for_card()
 
         machine = self.machine
         with contextlib.nullcontext() if machine.device == INTERPRETER else card_lock(machine.run.card, while_waiting):
             yield
 
-    def _start(self) -> "Machine":
+    def _start(self) -> Machine:
         try:
-            machine: Machine = self._bench.call("describe", seconds=START_SECONDS)
+            machine: Machine = self._measurer.call("describe", seconds=START_SECONDS)
         except CallFailed as failure:
             raise TiletuneError(f"cannot probe the GPU: {failure}; run `tiletune doctor`") from failure
         if machine.gpus:
@@ -117,9 +112,37 @@ class Tuner:
         return machine
 
 
-def _subject(kernel: Declared | Recorded, shape: Shape, seed: int, new_runner: Callable[[Recipe], Runner]) -> Subject:
-    if isinstance(kernel, Tunable):
-        return declared_subject(kernel, shape, seed)
-    if isinstance(kernel, AutotunedKernel):
-        return workload_subject(kernel, shape, seed, new_runner)
-    return recorded_subject(kernel, new_runner)
+def tune(
+    task: TuningTask, results: Results, machine: Machine, new_runner: NewRunner, compilers: int, observer: Observer
+) -> TaskResult:
+    """Takes one task from its stored history to a stored winner."""
+    problem, plan = Problem(task.spec.name, task.shape, machine.device, task.build), prepare(task, new_runner)
+    started, history, others = time.monotonic(), results.history(problem), [each.shape for each in task.inputs[1:]]
+    progress = SearchProgress(plan.configs, task.shape, history, plan.check_of, task.options.fresh, plan.size, others)
+    log = TrialLog(results, problem, machine.run, plan, progress)
+    rechecker = Rechecker(plan, progress, log, new_runner, task.is_provisional)
+
+    _search(Sweep(progress, results.hints(problem), task.options, compilers), rechecker.runner, log, observer)
+    rechecker.settle_dissents()
+    rechecker.recheck(progress.with_status(Status.DISPUTED))
+    finals = standing_finals(progress, log, rechecker, is_replayed=plan.size is not None)
+    finals = finals or hold_finals(progress, log, rechecker, plan.inputs)
+    tails = rechecker.check_tails([trial.config for trial in finals.trials])
+    winner = log.store_finals(finals)
+    tail = next((trial.reason for trial in tails if trial.config == winner.config), None)
+    return TaskResult(task, winner, finals.default, progress.statuses(), log.measured, time.monotonic() - started, tail)
+
+
+def _search(sweep: Sweep, runner: ConfigRunner, log: TrialLog, observer: Observer) -> None:
+    try:
+        while not sweep.is_out_of_time:
+            while configs := sweep.ask(runner.pending):
+                for config in configs:
+                    runner.submit(config)
+            if not runner.pending:
+                return
+            log.record(trial := runner.next_trial())
+            sweep.tell(trial)
+            observer.advanced(sweep.done, sweep.total)
+    finally:
+        runner.abandon()

@@ -6,16 +6,16 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from tiletune.client.registry import Declared
+from tiletune.client.kernel import Kernel
 from tiletune.core.backend import Dispatcher, Results
 from tiletune.core.devices import Device
 from tiletune.core.errors import Denied, NotFound, TiletuneError, Unavailable, Unfit
 from tiletune.core.jobs import Lease, Offer
+from tiletune.core.tasks import SearchOptions, TaskFailure
 from tiletune.core.values import describe
 from tiletune.tuner.lease import LeaseKeeper, patiently
 from tiletune.tuner.processes.child import START_SECONDS, Stopped, explain
-from tiletune.tuner.shapes import valid_shape
-from tiletune.tuner.sweep.sweep import SearchOptions
+from tiletune.tuner.shapes import task_for
 from tiletune.tuner.tuner import Tuner
 
 # Jobs come in bursts, so a worker asks less often the longer it has been idle.
@@ -34,9 +34,9 @@ class Worker:
         self._dispatcher, self._stop, self._is_enrolled = dispatcher, stop, False
         self._attempts = LeaseKeeper(dispatcher, stop, stall_seconds=2 * (START_SECONDS + trial_seconds))
         self.tuner = new_tuner(self._attempts)
-        self._tunables: Mapping[str, Declared] = {}
+        self._tunables: Mapping[str, Kernel] = {}
 
-    def enrol(self, tunables: Mapping[str, Declared], waits: bool) -> None:
+    def enrol(self, tunables: Mapping[str, Kernel], waits: bool) -> None:
         """If it `waits`, the service may start later than the worker. A wrong token is an error either way."""
         self._tunables, told = tunables, False
         while True:
@@ -115,8 +115,10 @@ class Worker:
         """Returns why the shape failed, if it did."""
         tunable = self._tunables[lease.kernel]
         try:
-            shape = valid_shape(tunable, lease.shape)
-            outcome = self.tuner.tune(tunable, shape, SearchOptions(budget=lease.budget), self._attempts)
+            shape = tunable.parse_shape(lease.shape)
+            (outcome,) = self.tuner.run([task_for(tunable, shape, SearchOptions(budget=lease.budget))], self._attempts)
+            if isinstance(outcome, TaskFailure):
+                raise outcome.error
         except (Stopped, Unfit):
             raise
         except Exception as error:  # A declaration's own code may raise anything.

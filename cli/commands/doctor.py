@@ -47,7 +47,7 @@ def _tuning() -> Iterator[Check]:
         yield Check("tuning", False, f"{reason}. The service commands work.")
         return
     from tiletune.tuner.compile.pool import usable_compilers
-    from tiletune.tuner.measure.gpu_lock import driver_version
+    from tiletune.tuner.measure.gpu_monitor import driver_version
 
     driver = driver_version()
     if not gpu_count():

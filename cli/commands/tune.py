@@ -1,6 +1,7 @@
 """`tiletune tune`."""
 
 import contextlib
+import dataclasses
 import functools
 import tempfile
 from collections.abc import Mapping
@@ -12,20 +13,18 @@ import typer
 from tiletune.cli import machine, options
 from tiletune.cli.output import say
 from tiletune.cli.shape_files import read_shapes
-from tiletune.cli.tune_report import Failure, Report, Work
-from tiletune.client.registry import Declared, is_for_workers
-from tiletune.client.tunable import Tunable
+from tiletune.cli.tune_report import Failure, Report
+from tiletune.client.kernel import Kernel
 from tiletune.core import grids
-from tiletune.core.errors import BadInput, NotFound, TiletuneError, Unavailable
+from tiletune.core.errors import BadInput, NotFound, Unavailable
 from tiletune.core.names import full_name
+from tiletune.core.tasks import SearchOptions, TaskFailure, TaskResult, TuningTask
 from tiletune.core.values import Config, canonical
 from tiletune.tuner.processes.child import start_fork_server
-from tiletune.tuner.recording.entries import Recorded
-from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES
-from tiletune.tuner.shapes import valid_shape
+from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES, check_strategy
+from tiletune.tuner.shapes import check_fits, task_for
 
 if TYPE_CHECKING:
-    from tiletune.tuner.sweep.sweep import SearchOptions
     from tiletune.tuner.tuner import Tuner
 
 
@@ -56,12 +55,12 @@ def tune(
     """Tune shapes here and now."""
     if run and (kernel is None or shapes or suite):
         raise BadInput("--run takes a command, and no --shapes or --suite: tiletune tune --run -- python app.py")
+    check_strategy(strategy)
     machine.require_libraries()
     start_fork_server()  # It imports torch while this process does.
 
     from tiletune.cli.program import record_program
     from tiletune.tuner.compile.pool import CompilePool
-    from tiletune.tuner.sweep.sweep import SearchOptions
     from tiletune.tuner.tuner import Tuner
 
     settings, modules = SearchOptions(strategy, budget, seconds, seed, fresh), modules or []
@@ -76,13 +75,15 @@ def tune(
         gpus, kernels = machine.count_gpus(tuner), machine.load_quietly(modules)
         if run:
             tune_now = functools.partial(_tune_now, tuner, settings)
-            work = record_program([kernel or "", *(axes or ())], Path(folder), kernels, report, as_json, tune_now)
+            work = record_program(
+                [kernel or "", *(axes or ())], Path(folder), kernels, settings, report, as_json, tune_now
+            )
         else:
-            work = _work(tuner, kernels, kernel, given, shapes, suite and machine.suite_here(suite, gpus))
-            for each, shape in work:
-                tuner.check_fits(each, shape)
+            work = _tasks(tuner, settings, kernels, kernel, given, shapes, suite and machine.suite_here(suite, gpus))
+            for task in work:
+                check_fits(task, tuner.machine)
         try:
-            _tune_all(tuner, work, settings, report)
+            _tune_all(tuner, work, report)
         except KeyboardInterrupt:
             say("Interrupted. The finished trials are stored; run the same command to go on.")
             raise
@@ -95,17 +96,18 @@ def tune(
         raise typer.Exit(report.exit_code)
 
 
-def _work(
+def _tasks(
     tuner: "Tuner",
-    tunables: Mapping[str, Declared],
+    settings: SearchOptions,
+    tunables: Mapping[str, Kernel],
     kernel: str | None,
     given: dict[str, str],
     file: Path | None,
     suite: str | None,
-) -> list[Work]:
+) -> list[TuningTask]:
     """Axes on the command line complete, or replace, those of a file or suite."""
     if kernel is None and (suite is None or file is not None):
-        names = ", ".join(name for name, each in tunables.items() if is_for_workers(each))
+        names = ", ".join(name for name, each in tunables.items() if each.has_inputs)
         raise BadInput(f"name a kernel ({names}), a suite with --suite, or a program with --run")
     try:
         chosen = [tunables[full_name(kernel, tunables)]] if kernel else list(tunables.values())
@@ -115,41 +117,32 @@ def _work(
     if suite is not None and suite not in suites:
         raise BadInput(f"unknown suite {suite!r}; known suites: {', '.join(suites) or 'none'}")
 
-    work: dict[tuple[str, str], Work] = {}
+    work: dict[tuple[str, str], TuningTask] = {}
     for tunable in chosen:
         bases = list(grids.expand(tunable.suites.get(suite, ()))) if suite else []
         bases += read_shapes(file, tunable.spec, given) if file else []
         for base in bases if suite or file else [{}]:
             for values in grids.expand([options.value_lists(given, tunable.spec)]):
-                asked = {**base, **values}
-                shape = (
-                    valid_shape(tunable, asked)
-                    if isinstance(tunable, Tunable)
-                    else tuner.workload_shape(tunable, asked)
-                )
-                work.setdefault((tunable.name, canonical(shape)), (tunable, shape))
+                shape = tuner.complete_shape(tunable, {**base, **values})
+                work.setdefault((tunable.name, canonical(shape)), task_for(tunable, shape, settings))
     return list(work.values())
 
 
-def _tune_now(tuner: "Tuner", settings: "SearchOptions", recorded: Recorded) -> Config | None:
+def _tune_now(tuner: "Tuner", settings: SearchOptions, task: TuningTask) -> Config | None:
     """Whatever goes wrong here is reported when the launch is tuned again, after the program has ended."""
-    say(f"The program reads the best_config of {recorded.name}, so it waits while that launch is tuned.")
-    try:
-        return tuner.tune(recorded, recorded.launches[0][0], settings).winner.config
-    except TiletuneError:
-        return None
-    finally:
-        tuner.rest()
+    say(f"The program reads the best_config of {task.spec.name}, so it waits while that launch is tuned.")
+    (result,) = tuner.run([dataclasses.replace(task, options=settings)])
+    tuner.rest()
+    return result.winner.config if isinstance(result, TaskResult) else None
 
 
-def _tune_all(tuner: "Tuner", work: list[Work], settings: "SearchOptions", report: Report) -> None:
+def _tune_all(tuner: "Tuner", tasks: list[TuningTask], report: Report) -> None:
     from tiletune.cli.progress import ProgressBar
 
-    report.kernels = {kernel.name for kernel, _ in work}
-    with ProgressBar(len(work)) as bar:
-        for kernel, shape in work:
-            bar.begin(report.title(kernel.spec, shape))
-            try:
-                report.results.append((kernel.spec, tuner.tune(kernel, shape, settings, bar)))
-            except TiletuneError as error:
-                report.failures.append(Failure(kernel.name, shape, error))
+    report.kernels = {task.spec.name for task in tasks}
+    with ProgressBar(len(tasks), report.title) as bar:
+        for result in tuner.run(tasks, bar):
+            if isinstance(result, TaskFailure):
+                report.failures.append(Failure(result.task.spec.name, result.task.shape, result.error))
+            else:
+                report.results.append(result)

@@ -13,7 +13,7 @@ import typer
 from tiletune.cli import machine, options
 from tiletune.cli.desk import DatabaseDesk, Desk, ServiceDesk
 from tiletune.cli.output import print_json
-from tiletune.client.registry import Declared, is_for_workers
+from tiletune.client.kernel import Kernel
 from tiletune.core.backend import Dispatcher
 from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.errors import BadInput
@@ -75,7 +75,7 @@ def worker(
         workers = [worker_for(0)]
         gpus = machine.count_gpus(workers[0].tuner)
         workers += map(worker_for, range(1, min(gpus, max_gpus or gpus)))
-        tunables = {name: each for name, each in machine.load_quietly(modules).items() if is_for_workers(each)}
+        tunables = {name: each for name, each in machine.load_quietly(modules).items() if each.has_inputs}
         if gpus:  # The interpreter's searches are mostly too short to need the model.
             load_model()  # Now, and not during the first job.
         devices = [each.tuner.machine.device for each in workers]
@@ -101,7 +101,7 @@ def _connect(
     return stack.enter_context(contextlib.closing(HttpBackend(url, stop))), ServiceDesk(url), lambda device: None
 
 
-def _queue(desk: Desk, dispatcher: Dispatcher, device: Device, tunables: Iterable[Declared], suite: str) -> None:
+def _queue(desk: Desk, dispatcher: Dispatcher, device: Device, tunables: Iterable[Kernel], suite: str) -> None:
     """A job per shape, so that suites which overlap share jobs."""
     requests = [(tunable, shape) for tunable in tunables for shape in suite_shapes(tunable, suite)]
     if not requests:

@@ -13,6 +13,8 @@ from typing import Any
 
 from tiletune.client.autotuning import dtypes, space
 from tiletune.client.autotuning.functions import digest_of
+from tiletune.client.autotuning.workloads import check_given, run_workload
+from tiletune.client.kernel import unaligned_shape
 from tiletune.compat.compiler_settings import build_of
 from tiletune.core import grids
 from tiletune.core.axes import Axis
@@ -22,6 +24,7 @@ from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import LOOKUP_PARAMETERS, KernelSpec
 from tiletune.core.limits import check_name
 from tiletune.core.records import AGAINST_DEFAULT, Build, Fault
+from tiletune.core.tasks import FromWorkload, Inputs
 from tiletune.core.values import Config, Shape, canonical
 
 Arguments = dict[str, Any]
@@ -152,8 +155,24 @@ class AutotunedKernel:
             values[name] = heuristic(given | values)
         return values
 
-    def allows(self, config: Config, shape: Shape) -> bool:
-        return config in self.configs(shape)
+    def rejection(self, config: Config, shape: Shape) -> str | None:
+        return None if config in self.configs(shape) else "it is not in the kernel's space"
+
+    @property
+    def has_inputs(self) -> bool:
+        return self.workload is not None
+
+    def parse_shape(self, values: Mapping[str, object]) -> Shape:
+        return self.spec.shape(values)
+
+    def inputs(self, shape: Shape, seed: int) -> list[Inputs]:
+        return [self._from_workload(shape, seed), self._from_workload(unaligned_shape(self, shape), seed + 1)]
+
+    def shape_probe(self, axes: Mapping[str, object]) -> Inputs:
+        return self._from_workload({name: self.spec.axis(name).parse(value) for name, value in axes.items()}, 0)
+
+    def launch_example(self, shape: Shape, device: Any) -> None:
+        run_workload(self, shape, device)
 
     def default(self, shape: Shape) -> Config:
         listed = self.autotuner.configs
@@ -174,6 +193,10 @@ class AutotunedKernel:
         code = code_hash(extras.reference, *extras.compare.values())
         digest = _digest([code, sorted(extras.compare), extras.atol, extras.rtol])
         return f"{'' if extras.reference else AGAINST_DEFAULT}{digest}/{_CHECK_REVISION}/"
+
+    def _from_workload(self, axes: Shape, seed: int) -> FromWorkload:
+        check_given(self, axes)
+        return FromWorkload(self.name, axes, code=(self.build, self.check_hash), seed=seed)
 
     def _hooks(self) -> list[Any]:
         """A hook that all configs share is named alone, so that adding a config keeps the build."""

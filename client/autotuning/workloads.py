@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tiletune.client.autotuning.dtypes import DTYPE
-from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.core.errors import BadInput
 
+if TYPE_CHECKING:
+    from tiletune.client.autotuning.kernel import AutotunedKernel
 
-def check_workload(kernel: AutotunedKernel, workload: Callable[..., Any]) -> None:
+
+def check_workload(kernel: "AutotunedKernel", workload: Callable[..., Any]) -> None:
     offered = [*(axis.name for axis in kernel.spec.axes), "device"]
     for name in _needs(workload):
         if name not in offered:
@@ -18,7 +20,7 @@ def check_workload(kernel: AutotunedKernel, workload: Callable[..., Any]) -> Non
             )
 
 
-def check_given(kernel: AutotunedKernel, axes: Mapping[str, Any]) -> Callable[..., Any]:
+def check_given(kernel: "AutotunedKernel", axes: Mapping[str, Any]) -> Callable[..., Any]:
     """Returns the workload, if there is one and `axes` are enough for it."""
     if kernel.workload is None:
         raise BadInput(
@@ -32,7 +34,7 @@ def check_given(kernel: AutotunedKernel, axes: Mapping[str, Any]) -> Callable[..
     return kernel.workload
 
 
-def run_workload(kernel: AutotunedKernel, axes: Mapping[str, Any], device: Any) -> None:
+def run_workload(kernel: "AutotunedKernel", axes: Mapping[str, Any], device: Any) -> None:
     import torch
 
     workload = check_given(kernel, axes)

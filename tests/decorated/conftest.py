@@ -1,6 +1,7 @@
 """One tuner for all these tests, and the recorder in the tests' own process."""
 
 import contextlib
+import dataclasses
 import tempfile
 import warnings
 from pathlib import Path
@@ -9,13 +10,14 @@ import pytest
 import torch
 
 from tests.decorated import toys
+from tests.tuning import result_of
 from tiletune.cli.machine import share_winners
 from tiletune.client import hooks, refresh, runtime
 from tiletune.core.errors import TiletuneError
+from tiletune.core.tasks import SearchOptions, TaskFailure
 from tiletune.tuner.compile.pool import CompilePool
 from tiletune.tuner.processes.child import start_fork_server
 from tiletune.tuner.recording import allocations, program, recorder
-from tiletune.tuner.sweep.sweep import SearchOptions
 from tiletune.tuner.tuner import Tuner
 
 MODULES = [toys.__name__, "tests.decorated.partial_sums", "tests.counted_clock"]
@@ -57,8 +59,8 @@ def record(tmp_path, monkeypatch):
 @pytest.fixture
 def tune_recorded(record, tuner):
     def run(action, **options):
-        (recorded,) = record(action).recorded
-        return tuner.tune(recorded, recorded.launches[0][0], SearchOptions(**options))
+        (task,) = record(action).tasks
+        return result_of(tuner, dataclasses.replace(task, options=SearchOptions(**options)))
 
     return run
 
@@ -72,12 +74,8 @@ def tune_program(record, tuner):
             with contextlib.suppress(TiletuneError), warnings.catch_warnings(action="ignore"):
                 action()
 
-        outcomes = []
-        for recorded in record(program).recorded:
-            try:
-                outcomes.append(tuner.tune(recorded, recorded.launches[0][0], SearchOptions(**options)))
-            except TiletuneError as error:
-                outcomes.append(error)
+        tasks = [dataclasses.replace(task, options=SearchOptions(**options)) for task in record(program).tasks]
+        outcomes = [each.error if isinstance(each, TaskFailure) else each for each in tuner.run(tasks)]
         share_winners(tuner.results, tuner.machine.device)
         refresh()
         return outcomes

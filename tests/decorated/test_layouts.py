@@ -9,9 +9,9 @@ import torch
 from tests.conftest import HAS_GPU
 from tests.decorated import partial_sums as sums
 from tests.decorated import toys
+from tests.tuning import tune
 from tiletune.client import autotune
 from tiletune.core.errors import TiletuneError
-from tiletune.tuner.sweep.sweep import SearchOptions
 
 N = 2**22 if HAS_GPU else 1024
 
@@ -32,9 +32,7 @@ def test_partial_sums_get_a_fast_config_and_wrong_ones_are_barred(tune_program, 
 
 
 def test_a_workload_is_followed_to_its_reduction(tuner):
-    outcome = tuner.tune(
-        sums.WITH_WORKLOAD.declaration, {"n": N, "dtype": "float32", "dtypes": "same"}, SearchOptions()
-    )
+    outcome = tune(tuner, sums.WITH_WORKLOAD.declaration, {"n": N, "dtype": "float32", "dtypes": "same"})
     assert (outcome.statuses, outcome.winner.config["BLOCK"]) == ({"ok": 3}, 512)
 
 

@@ -5,10 +5,10 @@ import torch
 
 from tests.conftest import HAS_GPU
 from tests.decorated import toys
+from tests.tuning import tune
 from tiletune.client import autotune
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.tuner.recording import recorder
-from tiletune.tuner.sweep.sweep import SearchOptions
 
 N = 2**22 if HAS_GPU else 512
 SHAPE = {"n": N, "dtype": "float32", "dtypes": "extra_ptr:none"}
@@ -20,7 +20,7 @@ def verdicts(store):
 
 
 def test_each_fault_costs_one_trial_and_the_default_is_the_first_that_compiles(tuner, store):
-    outcome = tuner.tune(toys.FAULTY.declaration, SHAPE, SearchOptions())
+    outcome = tune(tuner, toys.FAULTY.declaration, SHAPE)
 
     trials = verdicts(store)
     assert {fault: trial.status for fault, trial in trials.items()} == {
@@ -42,33 +42,33 @@ def test_each_fault_costs_one_trial_and_the_default_is_the_first_that_compiles(t
 
 def test_only_a_reference_can_tell_that_the_default_is_the_wrong_one(tuner):
     with pytest.raises(TiletuneError, match="nothing shows which is right"):
-        tuner.tune(toys.MISLED.declaration, SHAPE, SearchOptions())
-    referenced = tuner.tune(toys.REFERENCED.declaration, SHAPE, SearchOptions())
+        tune(tuner, toys.MISLED.declaration, SHAPE)
+    referenced = tune(tuner, toys.REFERENCED.declaration, SHAPE)
     assert (referenced.winner.config["BLOCK"], referenced.winner.checked_against) == (256, "reference")
     assert (referenced.statuses, referenced.disagreement) == ({"ok": 2, "wrong": 1}, None)
 
 
 def test_a_tolerance_lets_a_near_result_pass_and_a_rerun_measures_nothing(tuner):
-    first, again = (tuner.tune(toys.TOLERANT.declaration, SHAPE, SearchOptions()) for _ in range(2))
+    first, again = (tune(tuner, toys.TOLERANT.declaration, SHAPE) for _ in range(2))
     assert (first.statuses, first.disagreement) == ({"ok": 3}, None)
     assert again.measured == 0 or first.winner.disturbed  # This process may have opened the GPU.
 
 
 def test_a_workload_decides_the_axes_that_are_left_out_and_may_refuse_odd_sizes(tuner):
-    shape = tuner.workload_shape(toys.WIDENING.declaration, {"n": str(N)})
+    shape = tuner.complete_shape(toys.WIDENING.declaration, {"n": str(N)})
     assert shape == {"n": N, "dtype": "float16", "dtypes": "out_ptr:float32/extra_ptr:none"}
-    assert tuner.tune(toys.WIDENING.declaration, shape, SearchOptions()).statuses == {"ok": 2}
+    assert tune(tuner, toys.WIDENING.declaration, shape).statuses == {"ok": 2}
 
 
 def test_a_workload_that_launches_another_shape_fails(tuner, store):
     with pytest.raises(BadInput, match=f"asked for n={N} .* only for n=64 .*; ask for a shape that it can launch"):
-        tuner.tune(toys.STUBBORN.declaration, SHAPE, SearchOptions())
+        tune(tuner, toys.STUBBORN.declaration, SHAPE)
     with pytest.raises(BadInput, match="missing axis 'dtype'"):
-        tuner.workload_shape(toys.STUBBORN.declaration, {"n": 64})
+        tuner.complete_shape(toys.STUBBORN.declaration, {"n": 64})
     with pytest.raises(BadInput, match="one of torch's"):
-        tuner.workload_shape(toys.STUBBORN.declaration, {"n": 64, "dtype": "float33"})
+        tuner.complete_shape(toys.STUBBORN.declaration, {"n": 64, "dtype": "float33"})
     with pytest.raises(BadInput, match=r"no workload.*tune --run"):
-        tuner.tune(autotune({"BLOCK": [1, 2]}, ["n"])(toys.double).declaration, SHAPE, SearchOptions())
+        tune(tuner, autotune({"BLOCK": [1, 2]}, ["n"])(toys.double).declaration, SHAPE)
     assert not store.list_trials(0, 1)
 
 
@@ -217,7 +217,7 @@ def test_a_launch_that_cannot_be_recorded_does_not_stop_the_program(record, devi
     unpicklable, many = toys.variant("locked", reference=lambda args: lock), toys.variant("many", ranged=[])
     launches = [(unpicklable, 8), *((many, n) for n in (1, 2, 3, 4)), (toys.variant("many", "wrong", ranged=[]), 1)]
     found = record(lambda: [toys.launch(kernel, torch.ones(n, device=device)) for kernel, n in launches])
-    assert [each.launches[0][0]["n"] for each in found.recorded] == [1, 2]
+    assert [each.shape["n"] for each in found.tasks] == [1, 2]
     assert [(each.kernel, each.reason[:18]) for each in found.missed] == [
         ("toys.locked", "it cannot be recor"),
         ("toys.many", "only its first 2 s"),

@@ -135,7 +135,7 @@ def test_launches_that_share_a_key_are_all_checked(tune_program, store, device, 
 def test_launches_past_the_bound_are_reported(record, device):
     kernel = autotune({"BLOCK": [64, 128]}, ["n"])(row_sums)
     found = record(lambda: [sums_are_right(kernel, columns, device) for columns in range(33, 64, 1)])
-    assert len(found.recorded[0].launches) == 16 and found.unchecked == [kernel.declaration.name]
+    assert len(found.tasks[0].inputs) == 16 and found.unchecked == [kernel.declaration.name]
 
 
 def test_outputs_that_the_reference_leaves_out_are_compared_with_the_defaults(tune_recorded, device):

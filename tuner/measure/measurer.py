@@ -5,7 +5,6 @@ import os
 import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import psutil
 import torch
@@ -13,26 +12,17 @@ import torch
 from tiletune.client.device import gpu_count, probe
 from tiletune.client.registry import load_and_hash_kernels
 from tiletune.compat.errors import is_refusal
-from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.records import Run, Status, Trial
+from tiletune.core.tasks import FromWorkload, Inputs
 from tiletune.core.values import Config, Shape, canonical
 from tiletune.tuner.compile.compiler import Launches, build_driver, hash_triton, watch_launches
-from tiletune.tuner.measure import gpu_lock
+from tiletune.tuner.measure import cases, gpu_monitor
 from tiletune.tuner.measure.case import Case
-from tiletune.tuner.measure.recipes import Recipe
+from tiletune.tuner.measure.machine import Machine
 from tiletune.tuner.measure.recorded_case import RecordedCase
-from tiletune.tuner.measure.recorded_recipes import FromWorkload
 from tiletune.tuner.measure.timing import Uncapturable
 from tiletune.tuner.processes.child import explain
-
-
-class Machine(NamedTuple):
-    device: Device
-    run: Run
-    memory: int
-    gpus: int
-    triton: str
 
 
 class Measurer:
@@ -51,7 +41,7 @@ class Measurer:
             self._card = f"GPU-{torch.cuda.get_device_properties(gpu).uuid}"
         else:
             torch.set_num_threads(1)
-        self._monitor = gpu_lock.Monitor(self._card)
+        self._monitor = gpu_monitor.Monitor(self._card)
         self._case: Case | None = None
 
     def describe(self) -> Machine:
@@ -63,27 +53,27 @@ class Measurer:
         )
         toolkit = torch.version.cuda or torch.version.hip or "none"
         run = Run(
-            self._card, gpu_lock.driver_version() or "unknown", str(torch.__version__), toolkit, host=platform.node()
+            self._card, gpu_monitor.driver_version() or "unknown", str(torch.__version__), toolkit, host=platform.node()
         )
         return Machine(probe(self._device.index), run, memory, gpu_count(), triton.__version__)
 
-    def load(self, recipe: Recipe, method: str) -> None:
-        self._case, self._recipe = None, recipe
-        with self._setting_up(recipe):
-            self._case = recipe.make(self._device, method)
+    def load(self, inputs: Inputs, method: str) -> None:
+        self._case, self._inputs = None, inputs
+        with self._setting_up(inputs):
+            self._case = cases.load_case(inputs, self._device, method)
         for chore in self._chores:
             chore.join()
 
     def compute_reference(self) -> None:
-        with self._setting_up(self._recipe):
+        with self._setting_up(self._inputs):
             try:
                 self.case.set_up()
             except BadInput as error:
-                raise BadInput(f"{self._recipe}: {error}") from error
+                raise BadInput(f"{self._inputs}: {error}") from error
 
-    def launched_shape(self, recipe: FromWorkload) -> Shape:
-        with self._setting_up(recipe):
-            return recipe.launch(self._device).shape
+    def launched_shape(self, inputs: FromWorkload) -> Shape:
+        with self._setting_up(inputs):
+            return cases.launched_shape(inputs, self._device)
 
     def listed_configs(self) -> tuple[list[Config], list[Config]]:
         assert isinstance(self.case, RecordedCase)
@@ -165,17 +155,17 @@ class Measurer:
             return Trial(config, Status.COMPILE_ERROR, reason=explain(error))
 
     @contextlib.contextmanager
-    def _setting_up(self, recipe: Recipe) -> Iterator[None]:
+    def _setting_up(self, inputs: Inputs) -> Iterator[None]:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         try:
             yield
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise BadInput(
-                f"{recipe} is too big for the GPU's free memory, which must hold two copies of the "
+                f"{inputs} is too big for the GPU's free memory, which must hold two copies of the "
                 "inputs and the reference; tune a smaller shape, or free the GPU"
             ) from error
         except TiletuneError:
             raise
         except Exception as error:
-            raise TiletuneError(f"cannot make the inputs and reference of {recipe}: {explain(error)}") from error
+            raise TiletuneError(f"cannot make the inputs and reference of {inputs}: {explain(error)}") from error

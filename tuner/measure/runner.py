@@ -10,10 +10,10 @@ from typing import Any
 from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.errors import TiletuneError
 from tiletune.core.records import Status, Trial
+from tiletune.core.tasks import Inputs
 from tiletune.core.values import Config
 from tiletune.tuner.compile.compiler import CompileResult, Launches
 from tiletune.tuner.compile.pool import CompilePool
-from tiletune.tuner.measure.recipes import Recipe
 from tiletune.tuner.processes.child import START_SECONDS, CallFailed, ChildProcess
 
 # Runners take turns on a measuring process, which holds one shape at a time.
@@ -29,15 +29,15 @@ class Runner:
 
     def __init__(
         self,
-        bench: ChildProcess,
+        measurer: ChildProcess,
         pool: CompilePool,
         device: Device,
-        recipe: Recipe,
+        inputs: Inputs,
         seconds: float,
         poll: Callable[[], None],
     ) -> None:
-        self._bench, self._pool, self._device, self._seconds, self._poll = bench, pool, device, seconds, poll
-        self._recipe, self._turn = recipe, object()
+        self._measurer, self._pool, self._device, self._seconds, self._poll = measurer, pool, device, seconds, poll
+        self._inputs, self._turn = inputs, object()
         self.method = "interpreter" if device == INTERPRETER else "graph"
         self._waiting: list[tuple[Config, int, list[Future[CompileResult]]]] = []
         self._loaded_in: int | None = None
@@ -52,7 +52,7 @@ class Runner:
         if self.method != "interpreter":
             self._load()
             try:
-                launches = self._bench.call("plan", config, seconds=self._seconds)
+                launches = self._measurer.call("plan", config, seconds=self._seconds)
             except CallFailed:
                 self._loaded_in = None  # A dry run proves nothing against a config; the real one will.
         compiles = [self._pool.submit(request) for request in launches.requests]
@@ -101,7 +101,7 @@ class Runner:
                 failures.append(f"{trial.status}: {trial.reason}")
         finally:
             self.abandon()
-        raise TiletuneError(f"every config tried for {self._recipe} failed ({commonest(failures)})")
+        raise TiletuneError(f"every config tried for {self._inputs} failed ({commonest(failures)})")
 
     def time_finalists(self, configs: Sequence[Config], each_us: float, rounds: int) -> list[Trial]:
         """Times compiled configs in turns. Returns a trial for each, or only the trial of one that failed."""
@@ -120,7 +120,7 @@ class Runner:
             # Each round starts with another config, so that none always runs first.
             for index in ((turn + offset) % len(configs) for offset in range(len(configs))):
                 try:
-                    samples[index].append(self._bench.call("sample", configs[index], seconds=self._seconds))
+                    samples[index].append(self._measurer.call("sample", configs[index], seconds=self._seconds))
                 except CallFailed as failure:
                     return [Trial(configs[index], failure.status, reason=failure.reason)]
             disturbed = disturbed or self._set_up("disturbance")
@@ -132,7 +132,7 @@ class Runner:
     def _try_launch(self, config: Config) -> Trial:
         self._load()
         try:
-            trial: Trial = self._bench.call("try_launch", config, seconds=self._seconds)
+            trial: Trial = self._measurer.call("try_launch", config, seconds=self._seconds)
         except CallFailed as failure:
             return Trial(config, failure.status, reason=failure.reason)
         return trial
@@ -163,23 +163,23 @@ class Runner:
     def _run(self, action: str, config: Config, *arguments: Any) -> Trial:
         self._load_reference()
         try:
-            trial: Trial | None = self._bench.call(action, config, *arguments, seconds=self._seconds)
+            trial: Trial | None = self._measurer.call(action, config, *arguments, seconds=self._seconds)
         except CallFailed as failure:
             return Trial(config, failure.status, reason=failure.reason)
         if trial is None:
-            self._bench.discard()
+            self._measurer.discard()
             self.method = "events"
             return self._run(action, config, *arguments)
         if trial.status is Status.WRONG:
             self._loaded_in = None  # It may have written anywhere.
-        return dataclasses.replace(trial, method=self.method, cache=self._recipe.cache)
+        return dataclasses.replace(trial, method=self.method, cache=self._inputs.cache)
 
     def _load(self) -> None:
-        self._bench.start()
-        if self._loaded_in != self._bench.pid or _last_loaded.get(self._bench) is not self._turn:
-            _last_loaded[self._bench] = self._turn
-            self._set_up("load", self._recipe, self.method)
-            self._loaded_in, self._has_reference = self._bench.pid, False
+        self._measurer.start()
+        if self._loaded_in != self._measurer.pid or _last_loaded.get(self._measurer) is not self._turn:
+            _last_loaded[self._measurer] = self._turn
+            self._set_up("load", self._inputs, self.method)
+            self._loaded_in, self._has_reference = self._measurer.pid, False
 
     def _load_reference(self) -> None:
         self._load()
@@ -189,6 +189,6 @@ class Runner:
 
     def _set_up(self, action: str, *arguments: Any) -> Any:
         try:
-            return self._bench.call(action, *arguments, seconds=max(START_SECONDS, self._seconds))
+            return self._measurer.call(action, *arguments, seconds=max(START_SECONDS, self._seconds))
         except CallFailed as failure:
-            raise TiletuneError(f"cannot set up {self._recipe}: {failure}") from failure
+            raise TiletuneError(f"cannot set up {self._inputs}: {failure}") from failure

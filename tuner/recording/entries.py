@@ -5,38 +5,27 @@ import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
-from tiletune.core.devices import Device
 from tiletune.core.files import replacing
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Build
+from tiletune.core.tasks import Recorded
 from tiletune.core.values import Shape
 
 MOST_LAUNCHES_PER_BUCKET = 64
 
 
 @dataclass(frozen=True)
-class Recorded:
-    """Launches of a decorated kernel in one bucket. The first is tuned, and the winner must pass on the others."""
+class Launched:
+    """A recorded launch of a decorated kernel."""
 
     spec: KernelSpec
     build: Build
     check_hash: str
-    device: Device
-    launches: tuple[tuple[Shape, Path], ...]
-    elements: int
-    """In the tensors of the first."""
+    inputs: Recorded
     varied: frozenset[int]
     """Which of its tensors hold real data."""
     needs_install: bool
     """The program left it to `triton.autotune`."""
-    odd_axes: tuple[str, ...]
-    """Those that its first launch can be repeated with, less one."""
-    is_provisional: bool = False
-    """The program is still running, and waits for a winner whose outputs are the default's in every element."""
-
-    @property
-    def name(self) -> str:
-        return self.spec.name
 
 
 @dataclass(frozen=True)
@@ -71,7 +60,7 @@ class LeftToTriton:
     kernels: tuple[str, ...]
 
 
-Entry = Recorded | LookedUp | Missed | Unchecked | LeftToTriton
+Entry = Launched | LookedUp | Missed | Unchecked | LeftToTriton
 
 
 def file_name(*facts: object) -> str:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiletune.core.errors import BadInput
+from tiletune.core.tasks import Recorded, SearchOptions, TuningTask
 from tiletune.core.values import Config, canonical
 from tiletune.tuner.recording import entries, requests
-from tiletune.tuner.recording.entries import LeftToTriton, LookedUp, Missed, Recorded, Unchecked
+from tiletune.tuner.recording.entries import Launched, LeftToTriton, LookedUp, Missed, Unchecked
 
 EXIT_SECONDS = 10.0
 
@@ -33,7 +34,9 @@ if importlib.util.find_spec("tiletune"):
 
 
 class Findings(NamedTuple):
-    recorded: list[Recorded]
+    tasks: list[TuningTask]
+    """One for each bucket of a decorated kernel, with the default options."""
+    needs_install: list[str]
     looked_up: list[LookedUp]
     missed: list[Missed]
     unchecked: list[str]
@@ -41,7 +44,7 @@ class Findings(NamedTuple):
 
 
 def run_recorded(
-    command: Sequence[str], folder: Path, output: int | None, tune_now: Callable[[Recorded], Config | None]
+    command: Sequence[str], folder: Path, output: int | None, tune_now: Callable[[TuningTask], Config | None]
 ) -> int | None:
     """Returns the exit code, or None if Ctrl-C ended it. `output` takes the place of its stdout.
 
@@ -77,10 +80,9 @@ def run_recorded(
 
 def gather(folder: Path) -> Findings:
     found, buckets = entries.read(folder), defaultdict(list)
-    for each in (each for each in found if isinstance(each, Recorded)):
-        buckets[each.name, canonical(each.spec.bucket(each.launches[0][0])), each.spec, each.build, each.device].append(
-            each
-        )
+    for each in (launched := [each for each in found if isinstance(each, Launched)]):
+        bucket = canonical(each.spec.bucket(each.inputs.shape))
+        buckets[each.spec.name, bucket, each.spec, each.build, each.inputs.device].append(each)
     misses = [each for each in found if isinstance(each, Missed)]
     spoiled = {(each.kernel, each.bucket) for each in misses if each.spoils_bucket}
     groups = {key: group for key, group in buckets.items() if key[:2] not in spoiled}
@@ -90,23 +92,26 @@ def gather(folder: Path) -> Findings:
     unchecked |= {key[0] for key, group in groups.items() if len(group) > entries.MOST_LAUNCHES_PER_BUCKET}
     left = {kernel for each in found if isinstance(each, LeftToTriton) for kernel in each.kernels}
     looked_up = [each for each in found if isinstance(each, LookedUp)]
-    return Findings(list(map(_merged, groups.values())), looked_up, [*missed.values()], sorted(unchecked), sorted(left))
+    tasks, uninstalled = list(map(_task_of, groups.values())), {e.spec.name for e in launched if e.needs_install}
+    return Findings(tasks, sorted(uninstalled), looked_up, [*missed.values()], sorted(unchecked), sorted(left))
 
 
-def _winner_for(recording: Path, tune_now: Callable[[Recorded], Config | None]) -> Config | None:
-    for each in gather(recording.parent).recorded:
-        if any(path == recording for _, path in each.launches):
-            return tune_now(dataclasses.replace(each, is_provisional=True))
+def _winner_for(recording: Path, tune_now: Callable[[TuningTask], Config | None]) -> Config | None:
+    """The program may index its outputs by that winner, so no other layout than the default's may pass."""
+    for task in gather(recording.parent).tasks:
+        launches = [dataclasses.replace(each, sees_uses=False) for each in task.inputs if isinstance(each, Recorded)]
+        if any(each.path == recording for each in launches):
+            return tune_now(dataclasses.replace(task, inputs=tuple(launches), is_provisional=True))
     return None
 
 
-def _merged(group: list[Recorded]) -> Recorded:
+def _task_of(group: list[Launched]) -> TuningTask:
     # Of equals the last, as a warm-up comes first.
-    largest = max(reversed(group), key=lambda each: (each.elements.bit_length(), len(each.varied), each.elements))
+    largest = max(reversed(group), key=lambda e: (e.inputs.elements.bit_length(), len(e.varied), e.inputs.elements))
     others = [each for each in group if each is not largest]
     others.sort(key=lambda each: (len(each.varied - largest.varied), len(each.varied)), reverse=True)
-    ordered = [largest, *others][: entries.MOST_LAUNCHES_PER_BUCKET]
-    return dataclasses.replace(largest, launches=tuple(each.launches[0] for each in ordered))
+    inputs = tuple(each.inputs for each in [largest, *others][: entries.MOST_LAUNCHES_PER_BUCKET])
+    return TuningTask(largest.spec, largest.inputs.shape, largest.build, largest.check_hash, SearchOptions(), inputs)
 
 
 def _end(program: subprocess.Popen[bytes]) -> None:

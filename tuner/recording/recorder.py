@@ -18,6 +18,7 @@ from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.client.autotuning.launch import AllowedConfig, Launch
 from tiletune.client.device import is_capturing, probe
 from tiletune.client.tunable import Tunable
+from tiletune.core.tasks import Recorded
 from tiletune.core.values import Shape, canonical
 from tiletune.tuner.recording import entries, requests
 from tiletune.tuner.recording.selection import Samples, signature_of
@@ -127,9 +128,19 @@ class Recorder(hooks.Observer):
                 path.with_suffix(".claim").touch(exist_ok=False)
                 watcher = uses.UseWatcher(launch, lambda found: _save_uses(found, path))
                 files.save(recorded := recording.add_odd_sizes(recording.record(launch), launch), path)
-                facts = kernel.spec, build, kernel.check_hash, device, ((launch.shape, path),)
                 odd_axes = tuple(kernel.keys[key] for key in recorded.odd_sizes)
-                entry = entries.Recorded(*facts, sample.elements, sample.varied, kernel in self._unasked, odd_axes)
+                inputs = Recorded(
+                    kernel.name,
+                    launch.shape,
+                    sees_uses=True,
+                    path=path,
+                    device=device,
+                    elements=sample.elements,
+                    odd_axes=odd_axes,
+                )
+                entry = entries.Launched(
+                    kernel.spec, build, kernel.check_hash, inputs, sample.varied, kernel in self._unasked
+                )
                 entries.write(self._folder, entry)
         if (place, signature) in self._paths:
             self._last[kernel] = _LastLaunch(self._paths[place, signature], launch.ordered, watcher)

@@ -14,8 +14,12 @@ STRATEGIES = {
 DEFAULT_STRATEGY = "learned"
 
 
-def strategy_named(name: str) -> type[Strategy]:
+def check_strategy(name: str) -> None:
     if name not in STRATEGIES:
         raise BadInput(f"unknown strategy {name!r}; choose one of {', '.join(STRATEGIES)}")
+
+
+def strategy_named(name: str) -> type[Strategy]:
+    check_strategy(name)
     strategy: type[Strategy] = pkgutil.resolve_name(STRATEGIES[name])
     return strategy

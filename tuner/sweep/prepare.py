@@ -1,61 +1,90 @@
-"""All that a sweep needs to know of a kernel on one shape."""
+"""Works out a task's configs and default. A `Tunable` lists them; a decorated kernel's show only in a launch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+import dataclasses
+import functools
+from collections.abc import Sequence
 
-from tiletune.client.tunable import Tunable
-from tiletune.core.records import Trial
+from tiletune.client.registry import find_kernel
+from tiletune.client.tunable import Tunable, calling_declaration
+from tiletune.core.errors import BadInput, TiletuneError, Unfit
+from tiletune.core.tasks import FromWorkload, Recorded, Replayed, TuningTask
 from tiletune.core.values import Config, Shape
-from tiletune.tuner.measure.recipes import FromDeclaration, Recipe, code_of
-from tiletune.tuner.shapes import calling_declaration, unaligned_shape
+from tiletune.tuner.checking.dissent import Dissent
+from tiletune.tuner.sweep.plan import Plan, Recheck
+from tiletune.tuner.sweep.runs import NewRunner
+from tiletune.tuner.sweep.tails import check_tails
+from tiletune.tuner.sweep.witnesses import arbitrate
+
+_MOST_ASKED_TO_WRITE = 32
 
 
-class Retest(NamedTuple):
-    """Other inputs that the winner would serve."""
-
-    recipe: Recipe
-    applies_to: Callable[[Config], bool]
+def prepare(task: TuningTask, new_runner: NewRunner) -> Plan:
+    replayed = [each for each in task.inputs if isinstance(each, Replayed)]
+    return _from_launches(task, replayed, new_runner) if replayed else _from_declaration(task)
 
 
-@dataclass(frozen=True)
-class Subject:
-    recipe: Recipe
-    configs: Sequence[Config]
-    """The default first."""
-    check_of: Callable[[Shape], str]
-    """A hash that changes when what judges a config on that shape does."""
-    retests: Callable[[Sequence[Config]], Sequence[Retest]]
-    """It is given the configs that are known to be wrong, which cannot be witnesses."""
-    other_shapes: Sequence[Shape]
-    """Those that the retests may have."""
-    traffic: Callable[[], tuple[float | None, float | None]] = lambda: (None, None)
-    """Bytes and FLOPs."""
-    inputs: str | None = None
-    """Their size, where the shape does not settle them. Only trials on inputs of that size are reused."""
-    is_provisional: bool = False
-    """More evidence is to come, so a config that differs from the witness is left out and not blamed."""
-    check_tails: Callable[[Sequence[Config], Sequence[Config]], Sequence[tuple[Shape, Trial]]] = lambda *_: ()
-    """Where all the inputs have round sizes: how some configs fail on an odd size that is made up.
+def _from_declaration(task: TuningTask) -> Plan:
+    tunable = find_kernel(task.spec.name)
+    assert isinstance(tunable, Tunable)
 
-    It is given those configs, and the ones that are known to be wrong.
-    """
-
-
-def declared_subject(tunable: Tunable, shape: Shape, seed: int) -> Subject:
-    def check_of(checked: Shape) -> str:
+    def check_of(shape: Shape) -> str:
         with calling_declaration(tunable):
-            return tunable.check_of(checked)
+            return tunable.check_of(shape)
 
-    def applies_to(config: Config) -> bool:
+    def applies_to(shape: Shape, config: Config) -> bool:
         with calling_declaration(tunable):
-            return tunable.allows(config, twin)
+            return tunable.allows(config, shape)
 
-    twin = unaligned_shape(tunable, shape)
-    retest = Retest(FromDeclaration(tunable.name, twin, tunable.cache, code_of(tunable), seed + 1), applies_to)
     with calling_declaration(tunable):
-        configs = tunable.configs(shape)
-    recipe = FromDeclaration(tunable.name, shape, tunable.cache, code_of(tunable), seed)
-    return Subject(
-        recipe, configs, check_of, lambda _: [retest], [twin], lambda: (tunable.bytes(shape), tunable.flops(shape))
-    )
+        configs = tunable.configs(task.shape)
+    rechecks = [Recheck(each, functools.partial(applies_to, each.shape)) for each in task.inputs[1:]]
+    return Plan(task.inputs[0], configs, check_of, lambda _: rechecks, tunable.traffic(task.shape))
+
+
+def _from_launches(task: TuningTask, launches: Sequence[Replayed], new_runner: NewRunner) -> Plan:
+    def rechecks(convicted: Sequence[Config]) -> list[Recheck]:
+        return [_recheck(each, task.shape, convicted, new_runner) for each in launches[1:]]
+
+    runner = new_runner(first := launches[0])
+    searched, _ = runner.listed_configs()
+    default = runner.first_launchable(searched)
+    configs = [default, *(each for each in searched if each != default)]
+    inputs = dataclasses.replace(first, witness=default)
+    if not new_runner(inputs).can_detect_errors() and not any(
+        new_runner(each.inputs).can_detect_errors() for each in rechecks(())
+    ):
+        inputs = _with_witness_that_writes(inputs, configs, new_runner)
+        if not new_runner(inputs).can_detect_errors():
+            raise BadInput(
+                f"{inputs} changes no tensor that is checked, or reads or writes only zeros and NaNs, so a wrong "
+                "config would pass; launch it on real data"
+            )
+    plan = Plan(inputs, configs, lambda _: task.check_hash, rechecks, size="on its workload's tensors")
+    if not isinstance(first, Recorded):
+        return plan
+    size = f"on recorded tensors of about 2^{first.elements.bit_length() // 2 * 2} elements"
+    return dataclasses.replace(plan, size=size, check_tails=functools.partial(check_tails, task, first, new_runner))
+
+
+def _with_witness_that_writes(inputs: Replayed, configs: Sequence[Config], new_runner: NewRunner) -> Replayed:
+    """A default that writes nothing may be at fault, rather than the launch's data."""
+    if not (runner := new_runner(inputs)).is_idle():
+        return inputs
+    for config in (others := configs[1:_MOST_ASKED_TO_WRITE]):
+        runner.submit(config)
+    trials = [runner.next_trial(timed=False) for _ in others]
+    dissents = [each for each in trials if isinstance(each, Dissent)]
+    return arbitrate(inputs, dissents, others, new_runner).inputs if dissents else inputs
+
+
+def _recheck(inputs: Replayed, tuned: Shape, convicted: Sequence[Config], new_runner: NewRunner) -> Recheck:
+    runner = new_runner(inputs)
+    try:
+        _, configs = runner.listed_configs()
+        witness = runner.first_launchable(sorted(configs, key=convicted.__contains__))
+    except TiletuneError as error:
+        if isinstance(error, Unfit) or not isinstance(inputs, FromWorkload) or inputs.shape == tuned:
+            raise
+        # The workload's launcher insists on round sizes.
+        return _recheck(dataclasses.replace(inputs, shape=tuned), tuned, convicted, new_runner)
+    return Recheck(dataclasses.replace(inputs, witness=witness), configs.__contains__)

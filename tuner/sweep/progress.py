@@ -30,7 +30,7 @@ class SearchProgress:
         history: History,
         check_of: Callable[[Shape], str],
         fresh: bool,
-        inputs: str | None = None,
+        size: str | None = None,
         other_shapes: Sequence[Shape] = (),
     ) -> None:
         """`other_shapes` are those on which finalists are checked too."""
@@ -52,14 +52,14 @@ class SearchProgress:
         self._lifts_faults = fresh
         self._condemn()
         self.incumbent = self.index(history.incumbent)
-        self._finals = [] if fresh else [f for f in history.finals if inputs in (None, f.trials[0].reason)]
+        self._finals = [] if fresh else [f for f in history.finals if size in (None, f.trials[0].reason)]
         outdated = [fault.config for fault in known if fault.problem.shape == shape]
         disputed = [fault.config for fault in history.disputes if fault.problem.shape == shape]
         for trial in () if fresh else history.trials:
-            if trial.status is Status.OK and inputs not in (None, trial.reason):
+            if trial.status is Status.OK and size not in (None, trial.reason):
                 continue
             # A recorded launch's check also decides how a config is launched, so no verdict outlasts it.
-            if trial.check != self._check and (inputs is not None or trial.status is Status.WRONG):
+            if trial.check != self._check and (size is not None or trial.status is Status.WRONG):
                 outdated.append(trial.config)
             elif trial.config not in disputed:
                 self.note(trial)

@@ -8,18 +8,17 @@ from collections.abc import Sequence
 
 from tiletune.core.errors import TiletuneError, Unfit
 from tiletune.core.records import MADE_UP_SIZE, Status, Trial
+from tiletune.core.tasks import Recorded, TuningTask
 from tiletune.core.values import Config, Shape, describe, tile_sizes
 from tiletune.tuner.checking.dissent import Difference, Dissent, settled
-from tiletune.tuner.measure.recorded_recipes import FromFile
-from tiletune.tuner.recording.entries import Recorded
-from tiletune.tuner.sweep.witnesses import NewRunner
+from tiletune.tuner.sweep.runs import NewRunner
 
 
 def check_tails(
-    recipe: FromFile, recorded: Recorded, new_runner: NewRunner, configs: Sequence[Config], convicted: Sequence[Config]
+    task: TuningTask, inputs: Recorded, new_runner: NewRunner, configs: Sequence[Config], convicted: Sequence[Config]
 ) -> list[tuple[Shape, Trial]]:
     """The disputes of those configs that differ from the default there."""
-    sizes = [[shape[axis] for shape, _ in recorded.launches] for axis in recorded.odd_axes]
+    sizes = [[each.shape[axis] for each in task.inputs] for axis in inputs.odd_axes]
     unproven = [
         config
         for config in configs
@@ -27,9 +26,9 @@ def check_tails(
     ]
     if not unproven:
         return []
-    shape = recipe.shape | {axis: recipe.shape[axis] - 1 for axis in recorded.odd_axes}
+    shape = inputs.shape | {axis: inputs.shape[axis] - 1 for axis in inputs.odd_axes}
     try:
-        trials = _check(dataclasses.replace(recipe, shape=shape, has_odd_sizes=True), unproven, convicted, new_runner)
+        trials = _check(dataclasses.replace(inputs, shape=shape, has_odd_sizes=True), unproven, convicted, new_runner)
     except TiletuneError as error:  # The kernel takes no such size, whatever its config.
         if isinstance(error, Unfit):
             raise
@@ -40,17 +39,17 @@ def check_tails(
         if trial.status in (Status.WRONG, Status.CRASH)
         and not (isinstance(trial, Dissent) and trial.difference is Difference.COMPLETES)
     ]
-    check = MADE_UP_SIZE + recorded.check_hash
+    check = MADE_UP_SIZE + task.check_hash
     return [(shape, dataclasses.replace(t, reason=f"on {describe(shape)}: {t.reason}", check=check)) for t in failed]
 
 
 def _check(
-    recipe: FromFile, configs: Sequence[Config], convicted: Sequence[Config], new_runner: NewRunner
+    inputs: Recorded, configs: Sequence[Config], convicted: Sequence[Config], new_runner: NewRunner
 ) -> list[Trial]:
-    runner = new_runner(recipe)
+    runner = new_runner(inputs)
     _, allowed = runner.listed_configs()
     witness = runner.first_launchable(sorted(allowed, key=convicted.__contains__))
-    runner = new_runner(dataclasses.replace(recipe, witness=witness))
+    runner = new_runner(dataclasses.replace(inputs, witness=witness))
     for config in (others := [each for each in configs if each in allowed and each != witness]):
         runner.submit(config)
     return [runner.next_trial(timed=False) for _ in others]

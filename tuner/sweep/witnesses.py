@@ -5,18 +5,15 @@ tail agree too. Where it stands alone and nothing decides, the disagreement is s
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tiletune.core.errors import TiletuneError, Unfit
 from tiletune.core.records import Status, Trial
+from tiletune.core.tasks import Inputs, Replayed
 from tiletune.core.values import COMPILER_OPTIONS, Config, canonical, describe
 from tiletune.tuner.checking.dissent import Difference, Dissent, settled
-from tiletune.tuner.measure.recipes import Recipe
-from tiletune.tuner.measure.recorded_recipes import FromRecording
-from tiletune.tuner.measure.runner import Runner
-
-NewRunner = Callable[[Recipe], Runner]
+from tiletune.tuner.sweep.runs import NewRunner
 
 _MOST_RIVAL_WITNESSES = 8
 _REMEDY = (
@@ -26,18 +23,18 @@ _REMEDY = (
 
 
 class Ruling(NamedTuple):
-    recipe: Recipe
+    inputs: Replayed
     """With the witness that stands."""
     failed: list[Trial]
     doubt: str | None = None
     """Why no config may win, if none may."""
 
 
-def arbitrate(recipe: Recipe, dissents: Sequence[Trial], passing: Sequence[Config], new_runner: NewRunner) -> Ruling:
+def arbitrate(inputs: Inputs, dissents: Sequence[Trial], passing: Sequence[Config], new_runner: NewRunner) -> Ruling:
     """`passing` are other configs that may be heard. They have agreed with the witness, on this launch or another."""
-    assert isinstance(recipe, FromRecording) and recipe.witness is not None
-    everyone = [recipe.witness, *passing, *(each.config for each in dissents)]
-    hearing = _with_uses(_Hearing(recipe, new_runner, _distinct(everyone), dissents))
+    assert isinstance(inputs, Replayed) and inputs.witness is not None
+    everyone = [inputs.witness, *passing, *(each.config for each in dissents)]
+    hearing = _with_uses(_Hearing(inputs, new_runner, _distinct(everyone), dissents))
     while True:
         own = hearing.trial(hearing.witness)
         if isinstance(own, Dissent) and own.difference is not Difference.ROUNDS:
@@ -64,10 +61,10 @@ class _Hearing:
     """The configs' checks against one witness. Each is run when it is first needed."""
 
     def __init__(
-        self, recipe: FromRecording, new_runner: NewRunner, configs: Sequence[Config], known: Iterable[Trial] = ()
+        self, inputs: Replayed, new_runner: NewRunner, configs: Sequence[Config], known: Iterable[Trial] = ()
     ) -> None:
-        self.recipe, self.witness, self.configs = recipe, recipe.witness or {}, configs
-        self.new_runner, self._runner = new_runner, new_runner(recipe)
+        self.inputs, self.witness, self.configs = inputs, inputs.witness or {}, configs
+        self.new_runner, self._runner = new_runner, new_runner(inputs)
         self._trials = {canonical(each.config): each for each in known}
         self.convicted: dict[str, Trial] = {}
         """Earlier witnesses."""
@@ -89,7 +86,7 @@ class _Hearing:
 
     def with_witness(self, config: Config) -> "_Hearing":
         others = [each for each in self.configs if each != self.witness]
-        successor = _Hearing(dataclasses.replace(self.recipe, witness=config), self.new_runner, others)
+        successor = _Hearing(dataclasses.replace(self.inputs, witness=config), self.new_runner, others)
         trial = self.trial(self.witness) if self.trial(self.witness).status is not Status.OK else None
         successor.convicted = self.convicted | {canonical(self.witness): trial or successor.trial(self.witness)}
         successor.hear(others)
@@ -107,23 +104,23 @@ class _Hearing:
             text: settled(trial, status_of_dissents if isinstance(trial, Dissent) else None)
             for text, trial in self._trials.items()
         } | {text: settled(trial) for text, trial in self.convicted.items()}
-        return Ruling(self.recipe, [each for each in trials.values() if each.status is not Status.OK], doubt)
+        return Ruling(self.inputs, [each for each in trials.values() if each.status is not Status.OK], doubt)
 
     def undecided(self, reason: str) -> Ruling:
-        return self.ruling(Status.DISPUTED, f"{self.recipe} gets no winner, as {reason}. {_REMEDY}")
+        return self.ruling(Status.DISPUTED, f"{self.inputs} gets no winner, as {reason}. {_REMEDY}")
 
 
 def _with_uses(hearing: _Hearing) -> _Hearing:
     """A workload is run to its end only if its configs disagree, to see whether it merely reduces the output."""
-    if hearing.recipe.sees_uses is not None or not (dissents := hearing.dissents(*Difference)):
+    if hearing.inputs.sees_uses is not None or not (dissents := hearing.dissents(*Difference)):
         return hearing
-    watched = _Hearing(dataclasses.replace(hearing.recipe, sees_uses=True), hearing.new_runner, hearing.configs)
+    watched = _Hearing(dataclasses.replace(hearing.inputs, sees_uses=True), hearing.new_runner, hearing.configs)
     try:
         watched.hear([each.config for each in dissents])
     except TiletuneError as error:
         if isinstance(error, Unfit):
             raise
-        return _Hearing(hearing.recipe, hearing.new_runner, hearing.configs, dissents)
+        return _Hearing(hearing.inputs, hearing.new_runner, hearing.configs, dissents)
     return watched
 
 

@@ -1,0 +1,70 @@
+"""Loads a task's inputs in the measuring process. Only this module tells their kinds apart there."""
+
+import dataclasses
+
+import torch
+
+from tiletune.client.autotuning.kernel import AutotunedKernel
+from tiletune.client.kernel import Kernel
+from tiletune.client.registry import find_kernel
+from tiletune.client.tunable import Tunable
+from tiletune.core.errors import BadInput, CodeChanged
+from tiletune.core.tasks import FromWorkload, Generated, Inputs, Recorded
+from tiletune.core.values import Shape
+from tiletune.tuner.checking.copies import input_bytes
+from tiletune.tuner.measure import workloads
+from tiletune.tuner.measure.case import Case
+from tiletune.tuner.measure.generated_case import GeneratedCase
+from tiletune.tuner.measure.interpreter_limits import INTERPRETER_BYTES
+from tiletune.tuner.measure.recorded_case import RecordedCase
+from tiletune.tuner.recording import files
+from tiletune.tuner.recording.recording import Recording, record
+
+
+def load_case(inputs: Inputs, device: torch.device, method: str) -> Case:
+    match inputs:
+        case Generated():
+            tunable = _unchanged_kernel(inputs)
+            assert isinstance(tunable, Tunable)
+            return GeneratedCase(tunable, inputs.shape, device, inputs.seed, method)
+        case FromWorkload():
+            return RecordedCase(_from_workload(inputs, device, method), inputs.witness, method)
+        case Recorded():
+            return RecordedCase(_from_file(inputs, device), inputs.witness, method)
+    raise TypeError(f"unknown inputs {inputs!r}")
+
+
+def launched_shape(inputs: FromWorkload, device: torch.device) -> Shape:
+    """The whole shape of the workload's launch, of which `inputs` may name only some axes."""
+    return workloads.first_launch(_decorated(inputs), inputs, device).shape
+
+
+def _from_workload(inputs: FromWorkload, device: torch.device, method: str) -> Recording:
+    recording = record(workloads.first_launch(kernel := _decorated(inputs), inputs, device))
+    if method == "interpreter" and input_bytes(list(recording.arguments.values())) > INTERPRETER_BYTES:
+        raise BadInput(f"{inputs} is too big for Triton's interpreter; tune it on a GPU, or tune a smaller shape")
+    if inputs.sees_uses:
+        recording = dataclasses.replace(recording, reductions=workloads.uses_of_outputs(kernel, inputs, device))
+    return recording
+
+
+def _from_file(inputs: Recorded, device: torch.device) -> Recording:
+    recording = files.load(inputs.path, device)
+    if inputs.sees_uses:
+        recording = dataclasses.replace(recording, reductions=files.load_uses(inputs.path))
+    return recording.with_odd_sizes() if inputs.has_odd_sizes else recording
+
+
+def _decorated(inputs: FromWorkload) -> AutotunedKernel:
+    kernel = _unchanged_kernel(inputs)
+    assert isinstance(kernel, AutotunedKernel)
+    return kernel
+
+
+def _unchanged_kernel(inputs: Generated | FromWorkload) -> Kernel:
+    kernel = find_kernel(inputs.kernel)
+    if (kernel.build, kernel.check_hash) != inputs.code:
+        raise CodeChanged(
+            f"Triton, or the code or constants of {kernel.name}, changed since this command started; start it again"
+        )
+    return kernel

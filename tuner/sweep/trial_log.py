@@ -1,0 +1,54 @@
+"""Stores a sweep's trials as they end, but holds back those whose blame is still open."""
+
+import dataclasses
+
+from tiletune.core.backend import Results
+from tiletune.core.errors import TiletuneError
+from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
+from tiletune.core.values import Shape, describe
+from tiletune.tuner.checking.dissent import Dissent
+from tiletune.tuner.sweep.plan import Plan
+from tiletune.tuner.sweep.progress import SearchProgress
+
+
+class TrialLog:
+    def __init__(self, results: Results, problem: Problem, run: Run, plan: Plan, progress: SearchProgress) -> None:
+        self._results, self._problem, self._run, self._plan, self._progress = results, problem, run, plan, progress
+        self.dissents: list[Trial] = []
+        """They are not stored until it is decided who is wrong."""
+        self.measured = 0
+
+    def record(self, trial: Trial, shape: Shape | None = None) -> None:
+        """`shape` is that of a recheck. A pass there leaves the config's time on this problem as it is."""
+        if isinstance(trial, Dissent):
+            self.dissents.append(trial)
+        else:
+            overrules = self._progress.overrules(trial, shape or self._problem.shape)
+            self.store(dataclasses.replace(self.completed(trial, shape), overrules=overrules), shape)
+            self.measured += 1
+        if shape is None or trial.status is not Status.OK:
+            self._progress.note(trial)
+
+    def record_recheck(self, trial: Trial, shape: Shape) -> None:
+        """A wrong result is filed under the shape that it was found on, as the config may be right on this one."""
+        if trial.status is not Status.OK:
+            trial = dataclasses.replace(trial, reason=f"on {describe(shape)}: {trial.reason}")
+        self.record(trial, shape if trial.status in (Status.OK, Status.WRONG, Status.DISPUTED) else None)
+
+    def store(self, trial: Trial, shape: Shape | None) -> None:
+        problem = dataclasses.replace(self._problem, shape=shape or self._problem.shape)
+        self._results.add_trials(problem, self._run, [trial])
+
+    def store_finals(self, finals: Finals) -> Winner:
+        winner = self._results.add_finals(self._problem, self._run, finals, self._progress.outdated_checks)
+        if winner is None:
+            inputs = self._plan.inputs
+            raise TiletuneError(f"the finalists of {inputs} were found faulty, or withdrawn, meanwhile; tune it again")
+        return winner
+
+    def completed(self, trial: Trial, shape: Shape | None = None) -> Trial:
+        """With what the measuring process does not know."""
+        size, flops = self._plan.traffic if shape in (None, self._problem.shape) else (None, None)
+        reason = self._plan.size if trial.status is Status.OK else trial.reason
+        check = self._plan.check_of(shape or self._problem.shape)
+        return dataclasses.replace(trial, reason=reason, bytes=size, flops=flops, check=check)
