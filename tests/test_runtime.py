@@ -325,7 +325,8 @@ import os, threading
 from tests.processes import eventually
 from tests.programs import SMALL, config, here
 from tests.records import BUILT_IN, record_winner
-from tiletune.client import misses, refresh, resolve, sources
+from tiletune.client import refresh, resolve
+from tiletune.client.winners import sources
 from tiletune.store import Store
 real, loading, forked = sources.served, threading.Event(), threading.Event()
 def held_up(url, device, seconds):
@@ -354,13 +355,13 @@ def test_a_child_forked_while_a_kernel_is_hashed_does_not_hang(no_gpu):
     python("""
 import os, signal, threading
 from tests.programs import SMALL
-from tiletune.client import declaration, resolve
-real, hashing, forked = declaration.hashed_code, threading.Event(), threading.Event()
+from tiletune.client import resolve, tunable
+real, hashing, forked = tunable.hashed_code, threading.Event(), threading.Event()
 def held_up(function, **options):
     hashing.set()
     forked.wait()
     return real(function, **options)
-declaration.hashed_code = held_up
+tunable.hashed_code = held_up
 threading.Thread(target=lambda: resolve("swiglu", **SMALL)).start()
 hashing.wait()
 child = os.fork()
@@ -387,8 +388,9 @@ def test_eight_ranks_share_a_cache_folder(store, http):
         record_winner(store, {"BLOCK": width}, width=width)
     program = f"""
 import sys
-from tiletune.client import Client, library
-library.LONGEST_WAIT_SECONDS = 60
+from tiletune.client import Client
+from tiletune.client.winners import loader
+loader.LONGEST_WAIT_SECONDS = 60
 for turn in range(20):
     client = Client(None if turn % 2 else {http.url!r})
     assert client.best("swiglu", device={H200.name!r}, **{shape(width=8)}).config == {{"BLOCK": 8}}
@@ -402,8 +404,8 @@ for turn in range(20):
 
 def test_an_unchanged_snapshot_is_not_sent_again(store, http, monkeypatch):
     record_winner(store, {"BLOCK": 2})
-    sizes, real = [], sources.service._read
-    monkeypatch.setattr(sources.service, "_read", lambda *args: sizes.append(len(body := real(*args))) or body)
+    sizes, real = [], sources.http._read
+    monkeypatch.setattr(sources.http, "_read", lambda *args: sizes.append(len(body := real(*args))) or body)
     origins = [WinnerLoader(http.url).shelf(H200).sources[0].sheets[0].count("swiglu") for _ in range(2)]
     assert (origins, sizes[0] > 0, sizes[1]) == ([1, 1], True, 0)
 
