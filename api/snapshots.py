@@ -6,7 +6,7 @@ import zlib
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.devices import Device
 from tiletune.core.lookup.view import View
 
@@ -54,10 +54,10 @@ class Snapshots:
             return kept
 
 
-def _encode(revision: int, content: snapshot.Snapshot) -> Encoded:
+def _encode(revision: int, content: snapshots.Snapshot) -> Encoded:
     digest, deflater, gzipped, size = hashlib.sha256(), zlib.compressobj(3, wbits=_GZIP), bytearray(), 0
-    for piece in snapshot.pieces(content):
+    for piece in snapshots.pieces(content):
         digest.update(piece)
         gzipped += deflater.compress(piece)
         size += len(piece)
-    return Encoded(revision, snapshot.etag(digest.hexdigest()), bytes(gzipped + deflater.flush()), size)
+    return Encoded(revision, snapshots.etag(digest.hexdigest()), bytes(gzipped + deflater.flush()), size)

@@ -20,7 +20,7 @@ from typing import Any
 
 from benchmarks.harness import empty_state, table, write_report
 from benchmarks.large_store import BUILDS, DEVICES, SPECS, allowed_config, random_shape
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.records import Problem, Winner, now
 from tiletune.core.values import Shape, canonical
 
@@ -98,7 +98,7 @@ def added_microseconds() -> dict[str, float]:
 
     ours = register(dataclasses.replace(SWIGLU, name="timed", launch=launcher))
     winner = Winner(Problem(ours.name, axes, probe(), ours.build), config, 1.0, 1.0, 0, now())
-    disk_cache.write(probe(), "benchmark", snapshot.encode(snapshot.Snapshot([ours.spec], [winner])))
+    disk_cache.write(probe(), "benchmark", snapshots.encode(snapshots.Snapshot([ours.spec], [winner])))
     assert resolve("timed", **axes).match == "exact"
     configs = [triton.Config({"BLOCK": block, "STEPS": 1, "STAGES": 1, "EVICTION": ""}) for block in (512, 1024)]
     decorated = launch_timers(kernel, configs, ["size", "columns"], (1,), arguments)
@@ -135,8 +135,8 @@ def cache_winners(kernels: list[str]) -> Shape:
             problem, allowed_config(chance, problem), chance.uniform(9, 10), chance.uniform(10, 11), 0, now()
         )
         winners[kernel, canonical(SPECS[kernel].bucket(problem.shape))] = winner
-    content = snapshot.Snapshot(list(SPECS.values()), list(winners.values()), DEVICES[0])
-    disk_cache.write(DEVICES[0], "benchmark", snapshot.encode(content))
+    content = snapshots.Snapshot(list(SPECS.values()), list(winners.values()), DEVICES[0])
+    disk_cache.write(DEVICES[0], "benchmark", snapshots.encode(content))
     return next(winner.problem.shape for winner in winners.values() if winner.problem.kernel == "swiglu")
 
 

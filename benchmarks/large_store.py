@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from sqlalchemy import func, insert, select
 
-from tiletune.core import grids, snapshot, spaces
+from tiletune.core import grids, snapshots, spaces
 from tiletune.core.devices import Device
 from tiletune.core.records import Build, Problem, Run, Status, Trial, now
 from tiletune.core.values import Config, Shape, canonical
@@ -21,7 +21,7 @@ DEVICES = [
 ]
 BUILDS = [Build("3.6.0", "0" * 16), Build("3.9.0", "0" * 16)]
 RUN = Run("load test", "none", "none", "none", "load-test")
-SPECS = {spec.name: spec for spec in snapshot.shipped().kernels if spec.name in ("blocksparse", "routing", "swiglu")}
+SPECS = {spec.name: spec for spec in snapshots.shipped().kernels if spec.name in ("blocksparse", "routing", "swiglu")}
 CONFIGS = {kernel: list(grids.expand(spaces.space_of(kernel).grids)) for kernel in SPECS}
 MOST_DRAWS = 200
 

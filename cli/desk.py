@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tiletune.cli import machine, options
 from tiletune.client.winners import http
-from tiletune.core import codec, snapshot
+from tiletune.core import codec, snapshots
 from tiletune.core.jobs import JobRequest, JobState
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.names import full_name
@@ -64,7 +64,7 @@ class ServiceDesk:
         self._url = url
 
     def specs(self) -> list[KernelSpec]:
-        return [snapshot.spec_from_json(item) for item in self._all("/v1/kernels")]
+        return [snapshots.spec_from_json(item) for item in self._all("/v1/kernels")]
 
     def devices(self) -> list[Document]:
         return self._all("/v1/devices")

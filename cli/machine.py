@@ -12,7 +12,7 @@ from tiletune.client.device import interpreter_fault, interpreting, missing_libr
 from tiletune.client.kernel import Kernel
 from tiletune.client.registry import load_and_hash_kernels
 from tiletune.client.winners import disk_cache
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.jobs import LEASE_SECONDS
@@ -65,7 +65,7 @@ def suite_here(suite: str, gpus: int) -> str:
 def share_winners(store: "Store", device: Device) -> None:
     """Lets programs on this machine use the winners without a service."""
     with store.current_view() as view:
-        disk_cache.write(device, store.database.url, snapshot.encode(view.snapshot(device)))
+        disk_cache.write(device, store.database.url, snapshots.encode(view.snapshot(device)))
 
 
 def update_cache(store: "Store", also: Collection[str] = ()) -> None:

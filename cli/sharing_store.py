@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tiletune.client.winners import disk_cache
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.records import Fault, Problem, Run, Status, Trial
 from tiletune.store import Store
 
@@ -18,6 +18,6 @@ class SharingStore(Store):
         if faults := [Fault(problem, each.config, each.status, each.check) for each in new if each.status in _FAULTY]:
             with self.current_view() as view:
                 known = view.snapshot(problem.device)
-            content = snapshot.encode(dataclasses.replace(known, faults=[*known.faults, *faults]))
+            content = snapshots.encode(dataclasses.replace(known, faults=[*known.faults, *faults]))
             disk_cache.write(problem.device, self.database.url, content)
         super().add_trials(problem, run, new, token=token)

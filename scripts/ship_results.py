@@ -16,12 +16,12 @@ from pathlib import Path
 from tiletune.client import Tunable
 from tiletune.client.device import gpu_count
 from tiletune.client.registry import load_kernels
-from tiletune.core import archive, snapshot
-from tiletune.core.archive import Archive
+from tiletune.core import snapshots
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import SHIPPED_HOST, Problem
+from tiletune.core.snapshots import Archive
 from tiletune.core.values import canonical
 from tiletune.store import Store
 from tiletune.store.db.database import require_existing
@@ -55,7 +55,7 @@ def main() -> None:
         store = Store(db)
         with contextlib.closing(store.database), store.database.reading() as session:
             measured = exports.archive(session, exports.Selection(), with_trials=True)
-            content = combine(archive.shipped(), measured, [each.spec for each in built_in])
+            content = combine(snapshots.shipped_archive(), measured, [each.spec for each in built_in])
     write(content, arguments.output)
 
 
@@ -86,7 +86,7 @@ def combine(old: Archive, new: Archive, specs: list[KernelSpec]) -> Archive:
     used = {entry.run for dossier in kept for entry in dossier.entries}
     runs = {run.id: run for each in (old, new) for run in each.runs if run.id in used}
     return Archive(
-        snapshot.Snapshot(specs, [dataclasses.replace(winner, shipped=True) for winner in winners], None, faults),
+        snapshots.Snapshot(specs, [dataclasses.replace(winner, shipped=True) for winner in winners], None, faults),
         [dataclasses.replace(run, host=SHIPPED_HOST, card="not recorded") for run in runs.values()],
         dossiers=kept,
     )
@@ -95,8 +95,8 @@ def combine(old: Archive, new: Archive, specs: list[KernelSpec]) -> Archive:
 def write(content: Archive, folder: Path) -> None:
     """Programs read only the first file, so it holds no trials."""
     files = {
-        snapshot.SHIPPED_PATH.name: snapshot.encode(content.snapshot),
-        archive.SHIPPED_PATH.name: gzip.compress(b"".join(archive.pieces(content)), mtime=0),
+        snapshots.SHIPPED_PATH.name: snapshots.encode(content.snapshot),
+        snapshots.SHIPPED_TRIALS_PATH.name: gzip.compress(b"".join(snapshots.archive_pieces(content)), mtime=0),
     }
     if (size := sum(map(len, files.values()))) > LARGEST_BYTES:
         sys.exit(f"The results take {size:,} bytes, and may take {LARGEST_BYTES:,}. Nothing was written.")

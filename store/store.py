@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from sqlalchemy import delete, select
 
-from tiletune.core import archive, limits
-from tiletune.core.archive import Form
+from tiletune.core import limits, snapshots
 from tiletune.core.backend import History
 from tiletune.core.devices import Device
 from tiletune.core.errors import Denied
@@ -16,6 +15,7 @@ from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.lookup.view import Changes, View
 from tiletune.core.overrides import Withdrawal
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
+from tiletune.core.snapshots import Form
 from tiletune.core.values import Config
 from tiletune.store.db import rows
 from tiletune.store.db.database import Database
@@ -91,11 +91,11 @@ class Store:
             if form is Form.CSV:
                 pieces = exports.trials_csv(session, selection)
             else:
-                pieces = archive.pieces(exports.archive(session, selection, with_trials=form is Form.TRIALS))
+                pieces = snapshots.archive_pieces(exports.archive(session, selection, with_trials=form is Form.TRIALS))
             for piece in pieces:
                 write(piece)
 
-    def merge(self, content: archive.Archive) -> imports.Imported:
+    def merge(self, content: snapshots.Archive) -> imports.Imported:
         return imports.merge(self.database, content)
 
     def revision(self) -> int:

@@ -123,11 +123,11 @@ def private_files(tmp_path, monkeypatch):
 def no_shipped_winners(request, monkeypatch):
     """They change whenever they are regenerated, so only tests marked `shipped` see them in this process."""
     from tiletune.client.winners import sources
-    from tiletune.core import snapshot
-    from tiletune.core.sheet import LazySnapshot
+    from tiletune.core import snapshots
+    from tiletune.core.snapshots import LazySnapshot
 
     if not request.node.get_closest_marker("shipped"):
-        specs = LazySnapshot(snapshot.encode(snapshot.Snapshot(snapshot.shipped().kernels)))
+        specs = LazySnapshot(snapshots.encode(snapshots.Snapshot(snapshots.shipped().kernels)))
         monkeypatch.setattr(sources, "shipped", lambda: sources.Source(sources.SHIPPED, [specs]))
 
 

@@ -11,7 +11,7 @@ from benchmarks.calls import recorded_launches
 from tests.records import SPECS
 from tiletune.client.device import probe
 from tiletune.client.winners import disk_cache
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
 from tiletune.kernels.swiglu.tuning import SWIGLU
 
@@ -27,7 +27,7 @@ def here(**axes):
 
 
 def cache(*winners, origin="a database"):
-    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], winners))
+    content = snapshots.encode(snapshots.Snapshot([SPECS["swiglu"]], winners))
     disk_cache.write(winners[0].problem.device, origin, content)
     return content
 

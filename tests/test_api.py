@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.in_process import service, tiletune_json
 from tests.records import ALLOWED, H100, H200, KNOWN_KERNELS, RUN, SPECS, problem, record_winner, shape, timed
 from tiletune.client import Client
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.records import Status, Trial
 from tiletune.store import Store
@@ -105,11 +105,11 @@ def test_a_snapshot_holds_a_devices_winners_and_follows_new_ones(either_database
     with service() as http:
         asked = {"device": "NVIDIA H200 NVL", "arch": "sm_90"}
         first = http.get("/v1/snapshot", params=asked)
-        assert snapshot.decode(first.content).winners == []
+        assert snapshots.decode(first.content).winners == []
         unchanged = {"If-None-Match": first.headers["ETag"]}
         assert http.get("/v1/snapshot", params=asked, headers=unchanged).status_code == 304
         winner = record_winner(store, A)
-        assert snapshot.decode(http.get("/v1/snapshot", params=asked, headers=unchanged).content).winners == [winner]
+        assert snapshots.decode(http.get("/v1/snapshot", params=asked, headers=unchanged).content).winners == [winner]
 
 
 @pytest.mark.parametrize(("route", "count"), [("devices", 3), ("kernels", len(SPECS)), ("trials", 6)])
@@ -179,7 +179,7 @@ def test_a_snapshot_is_the_same_with_and_without_compression(http, tuned):
         http.get("/v1/snapshot", params=asked, headers={"Accept-Encoding": e}) for e in ("gzip", "identity")
     )
     assert [each.headers.get("Content-Encoding") for each in (packed, plain)] == ["gzip", None]
-    assert packed.content == plain.content == snapshot.encode(tuned.view().snapshot(H200))
+    assert packed.content == plain.content == snapshots.encode(tuned.view().snapshot(H200))
 
 
 def test_metrics_count_lookups_trials_and_the_queue(http):

@@ -13,7 +13,7 @@ from tests.in_process import service, tiletune_json
 from tests.library_data import LONG, add_library
 from tests.records import H200, enrolled, submit
 from tiletune.client.device import probe
-from tiletune.core import archive
+from tiletune.core import snapshots
 from tiletune.store import Store
 
 # Keeps Chromium from calling its maker.
@@ -104,7 +104,7 @@ def full(tmp_path_factory):
         job = add_hostile(store)
         fill(store)
         add_library(store)
-        store.merge(archive.shipped())
+        store.merge(snapshots.shipped_archive())
         with service(store.database.url) as http:
             http.store, http.job = store, job
             yield http

@@ -18,7 +18,7 @@ from tests.records import ALLOWED, H200, SPECS, problem, record_winner, shape, w
 from tiletune.client import Client, choices, explain, refresh, resolve, runtime
 from tiletune.client.winners import disk_cache
 from tiletune.client.winners import http as http_client
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.folders import cache_folder
 from tiletune.core.records import Fault, Status
@@ -80,8 +80,8 @@ def test_a_first_launch_during_capture_never_asks_the_service(device, monkeypatc
 
 OK = b"HTTP/1.0 200 OK\r\n\r\n"
 GZIPPED = b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip\r\n\r\n"
-SOUND = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 9})]))
-FAULTY = snapshot.encode(snapshot.Snapshot(faults=[Fault(problem(), {"BLOCK": [9]}, Status.WRONG, "")]))
+SOUND = snapshots.encode(snapshots.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 9})]))
+FAULTY = snapshots.encode(snapshots.Snapshot(faults=[Fault(problem(), {"BLOCK": [9]}, Status.WRONG, "")]))
 NONSENSE = {
     "a list in a config": {"reply": OK + FAULTY},
     "silence": {},
@@ -142,7 +142,7 @@ def test_a_user_with_no_home_gets_the_shipped_results(monkeypatch):
     monkeypatch.delenv("TILETUNE_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setattr(Path, "home", no_home)
-    tuned = (shipped := snapshot.shipped().winners[0]).problem
+    tuned = (shipped := snapshots.shipped().winners[0]).problem
     assert Client().best(tuned.kernel, device=tuned.device.name, **tuned.shape).config == shipped.config
 
 
@@ -168,7 +168,7 @@ def test_a_pinned_snapshot_is_the_only_source_and_must_be_readable(store, device
     with pytest.raises(BadInput, match="TILETUNE_SNAPSHOT"):
         launched_block(device)
     record_winner(store, config(256), **here())
-    pinned.write_bytes(snapshot.encode(store.view().snapshot(here()["device"])))
+    pinned.write_bytes(snapshots.encode(store.view().snapshot(here()["device"])))
     cache(winner(config(1024), **here()))
     assert launched_block(device) == 256
 
@@ -200,14 +200,14 @@ def test_a_later_release_may_add_fields_anywhere(change):
 
 def test_a_newer_snapshots_fields_are_ignored_and_its_format_is_refused_by_name():
     fault = Fault(problem(), {"BLOCK": 3}, Status.WRONG, "check")
-    original = snapshot.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 2})], H200, [fault])
-    document = json.loads(snapshot.encode(original))
+    original = snapshots.Snapshot([SPECS["swiglu"]], [winner({"BLOCK": 2})], H200, [fault])
+    document = json.loads(snapshots.encode(original))
     (entry,), (kernel,) = document["winners"], document["kernels"]
     for part in (document, document["device"], entry, entry["build"], entry["device"], kernel, kernel["axes"][0]):
         part["novelty"] = 1
-    assert snapshot.decode(json.dumps(document).encode()) == original
+    assert snapshots.decode(json.dumps(document).encode()) == original
     with pytest.raises(BadInput, match="format 2 is unknown"):
-        snapshot.decode(json.dumps({**document, "format": 2}).encode())
+        snapshots.decode(json.dumps({**document, "format": 2}).encode())
 
 
 def test_asking_by_name_imports_no_heavy_library():

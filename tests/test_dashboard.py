@@ -15,13 +15,13 @@ from tests.in_process import service
 from tests.records import BUILD, H100, H200, KNOWN_KERNELS, RUN, SPECS, enrolled, problem, record_winner, shape, submit
 from tiletune.api import sessions
 from tiletune.api.dashboard.winner_tables import Standings
-from tiletune.core import archive
-from tiletune.core.archive import Form
+from tiletune.core import snapshots
 from tiletune.core.axes import Axis
 from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.misses import Miss
 from tiletune.core.records import Build, Problem, Run, Status, Trial
+from tiletune.core.snapshots import Form
 from tiletune.store import Store
 from tiletune.store.transfer.exports import Selection
 
@@ -223,9 +223,9 @@ def test_an_empty_service_says_what_to_run_and_a_full_one_pages_its_lists(either
 
 
 def test_shipped_and_imported_results_say_where_they_come_from(http, store):
-    store.merge(archive.shipped())
+    store.merge(snapshots.shipped_archive())
     http.store.export(Form.WINNERS, Selection(device=H100.name), (file := io.BytesIO()).write)
-    store.merge(archive.decode(file.getvalue()))
+    store.merge(snapshots.decode_archive(file.getvalue()))
     with service() as fresh:
         assert "recorded elsewhere" in rows(read(fresh, "/"), "Speed-up per kernel")[0][1]
         assert "recorded elsewhere" in text(read(fresh, "/shape?id=1").select_one(".crumbs"))
@@ -234,7 +234,7 @@ def test_shipped_and_imported_results_say_where_they_come_from(http, store):
         assert [(row["old_recorded_elsewhere"], row["new_recorded_elsewhere"]) for row in compared] == [
             ("true", "false")
         ]
-        tune(store, archive.shipped().dossiers[0].problem, {"BLOCK": 2}, 2.0, 3.0)
+        tune(store, snapshots.shipped_archive().dossiers[0].problem, {"BLOCK": 2}, 2.0, 3.0)
         assert "partly recorded elsewhere" in text(read(fresh, "/shape?id=1").select_one("#heat"))
         (link,) = read(fresh, f"/kernel?name=swiglu&device={H100.name}").select("#winners td a")
         page = read(fresh, "/" + link["href"])

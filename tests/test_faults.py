@@ -1,6 +1,7 @@
 """How far a fault reaches, in the lookup rule and in a program that has no winner."""
 
 import dataclasses
+import json
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tiletune.cli.sharing_store import SharingStore
 from tiletune.client import Client, refresh, resolve, runtime
 from tiletune.client.device import probe
 from tiletune.client.winners import disk_cache
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.axes import Axis
 from tiletune.core.devices import Device
 from tiletune.core.errors import NoRightConfig
@@ -78,8 +79,8 @@ def test_a_winner_of_other_code_is_only_a_hint():
 
 def test_disputes_stay_out_of_a_snapshots_faults_and_are_read_back():
     dispute = Fault(problem(300), FAST, Status.DISPUTED, "check")
-    content = snapshot.encode(snapshot.Snapshot([SPEC], faults=[dispute]))
-    assert snapshot.parse(content)["faults"] == [] and snapshot.decode(content).faults == [dispute]
+    content = snapshots.encode(snapshots.Snapshot([SPEC], faults=[dispute]))
+    assert json.loads(content)["faults"] == [] and snapshots.decode(content).faults == [dispute]
 
 
 def know(kernel, winners, wrong):
@@ -88,7 +89,7 @@ def know(kernel, winners, wrong):
 
     faults = [Fault(at(n), {"BLOCK": block}, Status.WRONG, kernel.check_of({"n": n})) for n, block in wrong]
     records = [won(at(n), {"BLOCK": block}) for n, block in winners]
-    disk_cache.write(probe(), "a database", snapshot.encode(snapshot.Snapshot([kernel.spec], records, faults=faults)))
+    disk_cache.write(probe(), "a database", snapshots.encode(snapshots.Snapshot([kernel.spec], records, faults=faults)))
     refresh()
 
 
@@ -113,7 +114,7 @@ def test_programs_learn_of_a_fault_before_the_database_does(monkeypatch):
     store.register(H200, [SPEC])
     store.add_finals(problem(256), RUN, finals(FAST))
     with store.current_view() as view:
-        disk_cache.write(H200, store.database.url, snapshot.encode(view.snapshot(H200)))
+        disk_cache.write(H200, store.database.url, snapshots.encode(view.snapshot(H200)))
     assert Client().best("own", device=H200.name, **problem(256).shape).config == FAST
 
     monkeypatch.setattr(store.database, "writing", lambda: pytest.exit("killed"))

@@ -14,11 +14,10 @@ from tests.test_dashboard import figures, read, rows, table, text
 from tests.test_transfer import SICK, exported, merged, unsealed
 from tiletune.cli import machine
 from tiletune.client import Client
-from tiletune.core import codec, snapshot
-from tiletune.core.archive import Form
+from tiletune.core import codec, snapshots
 from tiletune.core.errors import BadInput
 from tiletune.core.misses import Miss
-from tiletune.core.sheet import LazySnapshot
+from tiletune.core.snapshots import Form, LazySnapshot
 from tiletune.core.values import spell
 from tiletune.store import Store
 
@@ -84,7 +83,7 @@ def test_answers_name_their_check_and_borrow_only_along_a_ranged_axis(http):
 
 
 def test_a_program_decodes_only_the_winners_of_its_key(library):
-    sheet = LazySnapshot(snapshot.encode(library.view().snapshot(H200)))
+    sheet = LazySnapshot(snapshots.encode(library.view().snapshot(H200)))
     assert [winner.problem.shape["K"] for winner in sheet.winners(UP.name, {"K": 9.0}, ["K"])] == [9]
 
 

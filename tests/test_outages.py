@@ -19,7 +19,7 @@ from tests.in_process import service
 from tests.postgres import free_port
 from tests.processes import COMMAND, eventually
 from tests.records import H200, enrolled, record_winner, shape, submit
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.folders import data_folder
 from tiletune.core.jobs import JobRequest
 from tiletune.store import Store
@@ -132,7 +132,7 @@ def test_every_job_ends_once_and_no_acknowledged_trial_is_lost_or_doubled(
         assert (len(winners), {winner.config["mark"] for winner in winners} <= in_time) == (next(widths) // 2 - 1, True)
         with httpx.Client(base_url=fleet.url, trust_env=False) as http:
             served = http.get("/v1/snapshot", params={"device": H200.name}).content
-        assert served == snapshot.encode(store.view().snapshot(H200))
+        assert served == snapshots.encode(store.view().snapshot(H200))
         fleet.log.seek(0)
         assert "Traceback" not in (log := fleet.log.read()), log
         assert "set aside" not in log

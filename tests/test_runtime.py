@@ -26,13 +26,13 @@ from tiletune.client.registry import find_kernel
 from tiletune.client.winners import disk_cache, miss_reporter, sources
 from tiletune.client.winners.device_winners import DeviceWinners
 from tiletune.client.winners.loader import WinnerLoader
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.folders import cache_folder
 from tiletune.core.lookup.index import WinnerIndex
 from tiletune.core.records import Build, Fault, Status, Trial
-from tiletune.core.sheet import LazySnapshot
+from tiletune.core.snapshots import LazySnapshot
 from tiletune.kernels.routing import routing
 from tiletune.kernels.swiglu.tuning import SWIGLU
 from tiletune.tuner.compile.compiler import watch_launches
@@ -84,8 +84,8 @@ def test_each_gpu_model_of_a_process_gets_its_own_winner_or_one_that_fits(store,
 
 
 def test_with_no_service_a_similar_gpu_of_the_machine_borrows_from_the_cache(monkeypatch):
-    content = snapshot.Snapshot([SPECS["swiglu"]], [winner(config(256), **SMALL)], H200, store="local")
-    disk_cache.write(H200, "a database", snapshot.encode(content))
+    content = snapshots.Snapshot([SPECS["swiglu"]], [winner(config(256), **SMALL)], H200, store="local")
+    disk_cache.write(H200, "a database", snapshots.encode(content))
     block_on = on_gpus(monkeypatch, NVL, Device("NVIDIA A100", "sm_80", 108, 166_912, 2**25))
     assert [block_on(0), block_on(1)] == [256, 512]
 
@@ -106,7 +106,7 @@ def test_a_copy_of_a_winner_that_was_found_wrong_is_lent_to_nobody(store, found_
         build = {"triton": "3.9.0", "source": "bbbb"}
         return [Client().best("swiglu", device=d.name, **build, **shape(rows=rows)).match for d, rows in asked]
 
-    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], [winner(ALLOWED[0])], H200, store="another"))
+    content = snapshots.encode(snapshots.Snapshot([SPECS["swiglu"]], [winner(ALLOWED[0])], H200, store="another"))
     disk_cache.write(H200, "another database", content)
     disk_cache.write(H100, "another database", resealed(content.replace(b'"another"', b'"a third"')))
     for each in (H200, H100):
@@ -123,7 +123,7 @@ def test_sources_rank_by_tier_then_service_cache_and_package(store, http, monkey
     packaged = [
         dataclasses.replace(winner({"BLOCK": 3}, **at), shipped=True) for at in (everywhere, cached_too, only_shipped)
     ]
-    content = snapshot.encode(snapshot.Snapshot([SPECS["swiglu"]], packaged))
+    content = snapshots.encode(snapshots.Snapshot([SPECS["swiglu"]], packaged))
     monkeypatch.setattr(sources, "shipped", lambda: sources.Source(sources.SHIPPED, [LazySnapshot(content)]))
     record_winner(store, {"BLOCK": 11}, **everywhere)
     record_winner(store, {"BLOCK": 11}, build=Build("3.5.0", "aaaa"), **only_shipped)
@@ -243,7 +243,7 @@ def test_precompile_takes_the_shipped_shapes_and_only_the_rows_tuned_for_a_width
     monkeypatch.setattr(runtime, "probe", lambda: H200)
     for kernel in BUILT_IN:
         shapes = launched(kernel)
-        tuned = [each.problem.shape for each in snapshot.shipped().winners if each.problem.kernel == kernel]
+        tuned = [each.problem.shape for each in snapshots.shipped().winners if each.problem.kernel == kernel]
         assert (bool(tuned), [each for each in tuned if each not in shapes]) == (True, [])
     assert max(each["rows"] for each in launched("swiglu", width=28672, dtype="bf16")) == 8192
     assert max(each["rows"] for each in launched("swiglu", width=2048, dtype="bf16")) == 65536
@@ -399,7 +399,7 @@ for turn in range(20):
     ranks = [subprocess.Popen([sys.executable, "-c", program], **options) for _ in range(8)]
     assert [(rank.communicate()[1], rank.returncode) for rank in ranks] == [(b"", 0)] * 8
     (left,) = (path for path in cache_folder().rglob("*") if path.is_file())
-    assert len(snapshot.decode(left.read_bytes()).winners) == 49
+    assert len(snapshots.decode(left.read_bytes()).winners) == 49
 
 
 def test_an_unchanged_snapshot_is_not_sent_again(store, http, monkeypatch):
@@ -429,7 +429,7 @@ def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tun
         made = dataclasses.replace(winner(ALLOWED[number % 3], **place), shipped=number % 4 == 0)
         by_slot[place["device"], place["build"], *spec.bucket(made.problem.shape).values()] = made
     faults = [Fault(problem(**place), ALLOWED[1], Status.WRONG, "") for place in [*faulted, asked]]
-    content = snapshot.encode(snapshot.Snapshot([spec], list(by_slot.values()), None, faults))
+    content = snapshots.encode(snapshots.Snapshot([spec], list(by_slot.values()), None, faults))
     whole, wanted = WinnerIndex([spec], by_slot.values(), faults), problem(**asked)
     for variant in (content, json.dumps(json.loads(content), indent=1).encode()):
         shelf = DeviceWinners([sources.Source("file", [sheet := LazySnapshot(variant)])])

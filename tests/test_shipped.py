@@ -17,7 +17,7 @@ from tests.records import DEFAULT, H100, RUN, SPECS, finals, record_winner, serv
 from tiletune.client import Client, explain
 from tiletune.client.device import probe
 from tiletune.client.registry import find_kernel, load_kernels
-from tiletune.core import archive, ceilings, snapshot
+from tiletune.core import ceilings, snapshots
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.files import read_content
 from tiletune.core.lookup.index import WinnerIndex
@@ -27,14 +27,14 @@ from tiletune.tuner.shapes import suite_shapes
 
 pytestmark = pytest.mark.shipped
 
-WINNERS = snapshot.shipped().winners
+WINNERS = snapshots.shipped().winners
 SCRIPT = Path(__file__).parents[1] / "scripts" / "ship_results.py"
 
 
 def test_they_are_small_come_from_gpu_trials_and_agree_with_each_other():
-    content = archive.shipped()
-    assert snapshot.SHIPPED_PATH.stat().st_size + archive.SHIPPED_PATH.stat().st_size < 2_000_000
-    assert (content.snapshot, snapshot.is_intact(snapshot.SHIPPED_PATH.read_bytes())) == (snapshot.shipped(), True)
+    content = snapshots.shipped_archive()
+    assert snapshots.SHIPPED_PATH.stat().st_size + snapshots.SHIPPED_TRIALS_PATH.stat().st_size < 2_000_000
+    assert (content.snapshot, snapshots.is_intact(snapshots.SHIPPED_PATH.read_bytes())) == (snapshots.shipped(), True)
     assert {(run.host, winner.shipped) for run in content.runs for winner in WINNERS} == {(SHIPPED_HOST, True)}
     for winner in WINNERS:
         (dossier,) = (each for each in content.dossiers if each.problem == winner.problem)
@@ -84,7 +84,7 @@ def test_they_are_lent_but_never_where_the_kernel_refuses_them(source):
 
 def test_best_lends_the_next_nearest_winner_where_the_nearest_is_refused(store):
     shape = SPECS["routing"].shape({"tokens": 256, "experts": 32, "topk": 4, "dtype": "bfloat16"})
-    store.merge(archive.shipped())
+    store.merge(snapshots.shipped_archive())
     device = WINNERS[0].problem.device
     for answer in (store.view().best("routing", shape, device), Client().best("routing", device=device.name, **shape)):
         assert (answer.match, find_kernel("routing").allows(answer.config, shape)) == ("nearest_shape", True)
@@ -94,14 +94,14 @@ def test_in_a_database_they_yield_to_its_own_results_and_spare_no_finals(either_
     tuned = WINNERS[0].problem
     store.register(tuned.device, [SPECS[tuned.kernel]])
     store.add_finals(dataclasses.replace(tuned, build=Build("3.0.0", "own")), RUN, finals({"BLOCK": 2}))
-    assert store.merge(archive.shipped()).winners == len(WINNERS)
+    assert store.merge(snapshots.shipped_archive()).winners == len(WINNERS)
     assert store.view().best(tuned.kernel, tuned.shape, tuned.device).config == {"BLOCK": 2}
     history = store.history(tuned)
     assert (bool(history.trials), history.finals, history.incumbent) == (True, [], WINNERS[0].config)
 
     store.add_finals(tuned, RUN, finals({"BLOCK": 3}))
     later = dataclasses.replace(WINNERS[0], config=DEFAULT, tuned_at=WINNERS[0].tuned_at.replace(year=3000))
-    store.merge(archive.Archive(snapshot.Snapshot([SPECS[tuned.kernel]], [later])))
+    store.merge(snapshots.Archive(snapshots.Snapshot([SPECS[tuned.kernel]], [later])))
     assert ({"BLOCK": 3} in served(store), DEFAULT in served(store)) == (True, False)
 
 
@@ -117,8 +117,8 @@ def test_the_script_adds_a_device_keeps_the_others_and_names_no_machine(store, t
     subprocess.run(
         [sys.executable, SCRIPT, "--no-tuning", "--db", store.database.url, "--output", tmp_path], check=True
     )
-    text = read_content(tmp_path / archive.SHIPPED_PATH.name)
-    written = archive.decode(text).snapshot
+    text = read_content(tmp_path / snapshots.SHIPPED_TRIALS_PATH.name)
+    written = snapshots.decode_archive(text).snapshot
     assert [(w.problem.device, w.shipped) for w in written.winners if w not in WINNERS] == [(new, True)]
     assert (len(written.winners), RUN.card.encode() in text) == (len(WINNERS) + 1, False)
 
@@ -127,7 +127,7 @@ def test_the_script_replaces_only_the_kernels_that_were_tuned_again(store, tmp_p
     record_winner(store, {"BLOCK": 2}, device=(device := WINNERS[0].problem.device))
     command = [sys.executable, SCRIPT, "--no-tuning", "--db", store.database.url, "--output", tmp_path]
     subprocess.run(command, check=True)
-    written = snapshot.decode((tmp_path / snapshot.SHIPPED_PATH.name).read_bytes()).winners
+    written = snapshots.decode((tmp_path / snapshots.SHIPPED_PATH.name).read_bytes()).winners
     kept = [each for each in WINNERS if (each.problem.kernel, each.problem.device) != ("swiglu", device)]
     assert ([each for each in written if each.config != {"BLOCK": 2}], len(written)) == (kept, len(kept) + 1)
 

@@ -24,7 +24,7 @@ from tests.records import (
 )
 from tiletune.client import Client
 from tiletune.client.winners import disk_cache
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
 from tiletune.core.records import Finals, Status, Trial, now
@@ -91,7 +91,7 @@ def test_a_winner_found_wrong_anywhere_in_its_bucket_is_withdrawn(store):
 @pytest.mark.parametrize("status", [Status.WRONG, Status.CRASH])
 def test_a_bucket_never_borrows_a_config_that_failed_in_it(store, status):
     def answers():
-        disk_cache.write(H200, "database", snapshot.encode(store.view().snapshot(H200)))
+        disk_cache.write(H200, "database", snapshots.encode(store.view().snapshot(H200)))
         local = Client().best("swiglu", device=H200.name, **shape(rows=64))
         return {store.view().best("swiglu", shape(rows=64), H200).match, local.match}
 
@@ -162,7 +162,7 @@ def test_a_view_that_follows_changes_equals_one_that_is_loaded_anew(store):
 
     def answers(view):
         asked = [(shape(rows=rows), view.describe(device.name)) for rows in (64, 128, 256) for device in (H200, H100)]
-        return [view.best("swiglu", *each) for each in asked], snapshot.encode(view.snapshot(H200))
+        return [view.best("swiglu", *each) for each in asked], snapshots.encode(view.snapshot(H200))
 
     seen = []
     for step in steps:

@@ -13,9 +13,9 @@ from tiletune.api.app import create_app
 from tiletune.backends.http import HttpBackend
 from tiletune.cli.commands.worker import _queue
 from tiletune.cli.desk import DatabaseDesk, ServiceDesk
-from tiletune.core import archive, codec
-from tiletune.core.archive import Form
+from tiletune.core import codec, snapshots
 from tiletune.core.records import SHIPPED_HOST, Status, Trial
+from tiletune.core.snapshots import Form
 from tiletune.store import Store
 from tiletune.store.transfer.exports import Selection
 
@@ -74,9 +74,9 @@ def test_shipped_winners_spare_no_tuning_and_merging_them_again_undoes_none(stor
         for rows in (4, 64):
             record_winner(elsewhere, A, dataclasses.replace(RUN, id="shipped", host=SHIPPED_HOST), rows=rows)
         elsewhere.export(Form.TRIALS, Selection(), pieces.append)
-    store.merge(archive.decode(b"".join(pieces)))
+    store.merge(snapshots.decode_archive(b"".join(pieces)))
     for rows in (4, 3):
         record_winner(store, B, rows=rows)
-    store.merge(archive.decode(b"".join(pieces)))
+    store.merge(snapshots.decode_archive(b"".join(pieces)))
     assert start() == [64]
     assert {winner.problem.shape["rows"]: winner.config for winner in store.view().winners} == {3: B, 64: A}

@@ -14,10 +14,11 @@ import pytest
 from tests.in_process import service, tiletune, tiletune_json
 from tests.records import DEFAULT, H100, H200, RUN, SPECS, finals, problem, record_winner, retried, served, shape, timed
 from tiletune.client import Client
-from tiletune.core import archive, spreadsheet
-from tiletune.core.archive import Form
+from tiletune.core import snapshots
 from tiletune.core.errors import BadInput, NotFound
 from tiletune.core.records import Run, Status, Trial
+from tiletune.core.snapshots import Form
+from tiletune.core.snapshots.csv import csv_pieces
 from tiletune.store import Store
 from tiletune.store.transfer import imports
 from tiletune.store.transfer.exports import Selection
@@ -32,7 +33,7 @@ def exported(store, form=Form.TRIALS, **selection):
 
 
 def merged(store, content):
-    return dataclasses.astuple(store.merge(archive.decode(content)))[:4]
+    return dataclasses.astuple(store.merge(snapshots.decode_archive(content)))[:4]
 
 
 def unsealed(content):
@@ -153,7 +154,7 @@ def test_neither_a_withdrawn_failure_nor_a_crash_hides_an_imported_wrong_result(
 def test_a_withdrawal_follows_the_results_and_takes_their_pins(either_database, store, source):
     merged(store, earlier := exported(source))
     source.set_withdrawn(RUN.id, True)
-    assert (store.merge(archive.decode(exported(source))).runs_withdrawn, served(store)) == (1, [])
+    assert (store.merge(snapshots.decode_archive(exported(source))).runs_withdrawn, served(store)) == (1, [])
     merged(store, earlier)
     assert served(store) == []
 
@@ -210,7 +211,7 @@ def test_the_csv_has_a_column_per_axis_and_parameter_and_no_formula(source):
 
 @pytest.mark.parametrize("text", ["=1", "+1", "-1", "@A1", " =1", "\t1", "\r1", "＝1", "\xa0@x"])
 def test_text_that_a_spreadsheet_would_run_is_marked_as_text(text):
-    assert b"".join(spreadsheet.pieces([text], [[-1.5, "a;=b"]])).decode() == f'"\'{text}"\r\n-1.5,"a;=b"\r\n'
+    assert b"".join(csv_pieces([text], [[-1.5, "a;=b"]])).decode() == f'"\'{text}"\r\n-1.5,"a;=b"\r\n'
 
 
 def test_the_commands_carry_results_to_another_database_and_its_programs(source, store, tmp_path, monkeypatch):

@@ -11,10 +11,10 @@ from fastapi.responses import HTMLResponse, StreamingResponse
 
 from tiletune.api.access import ROLE, Role
 from tiletune.api.dashboard import formats
-from tiletune.core import spreadsheet
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import BadInput
 from tiletune.core.records import SHIPPED_HOST
+from tiletune.core.snapshots.csv import csv_pieces
 from tiletune.core.values import describe, spell
 
 ROWS = 50
@@ -67,7 +67,7 @@ def page(request: Request, template: str, status: int = 200, /, **context: objec
 
 def table_file(name: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> StreamingResponse:
     headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
-    return StreamingResponse(spreadsheet.pieces(header, rows), media_type="text/csv", headers=headers)
+    return StreamingResponse(csv_pieces(header, rows), media_type="text/csv", headers=headers)
 
 
 async def _fields(request: Request) -> list[tuple[str, str]]:

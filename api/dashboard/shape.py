@@ -14,11 +14,11 @@ from tiletune.api.dashboard.winner_tables import Current
 from tiletune.api.routes.exports import download
 from tiletune.api.routes.paging import LARGEST_ID
 from tiletune.api.state import Service
-from tiletune.core.archive import Form
 from tiletune.core.errors import BadInput
 from tiletune.core.finals import beats, passed_trial
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Finals, Status, Trial
+from tiletune.core.snapshots import Form
 from tiletune.core.values import Config, Shape
 from tiletune.store.transfer.exports import Selection
 

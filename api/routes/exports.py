@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 
 from tiletune.api.state import Service
-from tiletune.core.archive import Form
+from tiletune.core.snapshots import Form
 from tiletune.store import Store
 from tiletune.store.transfer.exports import Selection
 

@@ -9,7 +9,7 @@ import triton
 from tiletune.client import autotune, refresh
 from tiletune.client.device import probe
 from tiletune.client.winners import disk_cache
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.records import Problem, Winner, now
 
 
@@ -23,7 +23,7 @@ def launch_timers(
     declared = ours.declaration
     shape = declared.shape_of(dict(zip(kernel.arg_names, arguments, strict=False)))
     winner = Winner(Problem(declared.name, shape, probe(), declared.build), declared.values_of(config), 1, 1, 0, now())
-    disk_cache.write(probe(), declared.name, snapshot.encode(snapshot.Snapshot([declared.spec], [winner])))
+    disk_cache.write(probe(), declared.name, snapshots.encode(snapshots.Snapshot([declared.spec], [winner])))
     refresh()
 
     # Spelled out as a program would, as a wrapper or a `**` would be work that a bare launch does not do.

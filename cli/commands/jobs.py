@@ -10,7 +10,7 @@ from tiletune.cli import options
 from tiletune.cli.desk import Desk, Document, open_desk, spec_of
 from tiletune.cli.output import print_json, print_table, say
 from tiletune.cli.shape_files import read_shapes
-from tiletune.core import grids, snapshot
+from tiletune.core import grids, snapshots
 from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.jobs import JobRequest, JobState
 from tiletune.core.records import Build
@@ -112,7 +112,7 @@ def cancel(job_id: JobId, url: options.Url = None, db: options.Database = None, 
 def only_device(desk: Desk) -> str:
     names = sorted({device["name"] for device in desk.devices()})
     # The shipped results make devices known that nobody here has.
-    shipped = {winner.problem.device.name for winner in snapshot.shipped().winners}
+    shipped = {winner.problem.device.name for winner in snapshots.shipped().winners}
     own = {worker["device"] for worker in desk.workers()} | (set(names) - shipped) or names
     if len(own) != 1:
         raise BadInput(f"name the device with --device; known devices: {', '.join(names) or 'none'}")

@@ -6,7 +6,7 @@ from typing import Any
 from tiletune.cli import machine, options
 from tiletune.cli.output import print_json, print_table, say
 from tiletune.client.device import missing_library
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.axes import Axis
 from tiletune.core.values import spell
 
@@ -16,7 +16,7 @@ def kernels(modules: options.Modules = None, as_json: options.Json = False) -> N
     details: dict[str, dict[str, Any]] = {}
     if reason := missing_library():
         say(f"Showing only the built-in kernels' axes: {reason}.")
-        specs = list(snapshot.shipped().kernels)
+        specs = list(snapshots.shipped().kernels)
     else:
         tunables = machine.load_quietly(modules or []).values()
         specs = [tunable.spec for tunable in tunables]

@@ -19,7 +19,7 @@ from tiletune.cli import options
 from tiletune.cli.machine import open_for_writing
 from tiletune.cli.output import print_json, say
 from tiletune.client.device import missing_library
-from tiletune.core import archive
+from tiletune.core import snapshots
 from tiletune.core.addresses import is_loopback
 from tiletune.core.errors import BadInput
 from tiletune.core.jobs import LEASE_SECONDS
@@ -65,7 +65,7 @@ def up(
 ) -> None:
     """Run the service and a worker per GPU, with the shipped results, and queue the starter suite."""
     with listen(host, port) as listener:
-        (store := open_for_writing(db)).merge(archive.shipped())
+        (store := open_for_writing(db)).merge(snapshots.shipped_archive())
         if reason := missing_library():
             say(f"No worker is started: {reason}.")
         with contextlib.nullcontext() if reason else _workers(db, modules or []):

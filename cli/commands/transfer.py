@@ -14,10 +14,10 @@ import typer
 from tiletune.cli import machine, options
 from tiletune.cli.output import print_json
 from tiletune.client.winners import http
-from tiletune.core import archive
-from tiletune.core.archive import Form
+from tiletune.core import snapshots
 from tiletune.core.errors import BadInput
 from tiletune.core.files import read_content, replacing
+from tiletune.core.snapshots import Form
 
 REQUEST_SECONDS = 1800
 LARGEST_DOWNLOAD = 2**33
@@ -70,8 +70,8 @@ def import_(
         raise BadInput("name a file, or give --shipped")
     if os.environ.get("TILETUNE_URL") and not (db or os.environ.get("TILETUNE_DB")):
         raise BadInput("TILETUNE_URL names a service, but an import goes into a database; name it with --db")
-    with _blaming(path := file or archive.SHIPPED_PATH):
-        content = archive.decode(read_content(path))
+    with _blaming(path := file or snapshots.SHIPPED_TRIALS_PATH):
+        content = snapshots.decode_archive(read_content(path))
     store = machine.open_for_writing(db)
     with _blaming(path):
         added = store.merge(content)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tiletune.client.notices import warn
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.devices import Device
 from tiletune.core.files import replacing
 from tiletune.core.folders import cache_folder
@@ -50,12 +50,12 @@ def _path(device: Device, origin: str) -> Path:
     return _folder(device) / f"{_digest(origin)}.json"
 
 
-def _heads(own: Path) -> Iterator[tuple[int, bool, Path, snapshot.Snapshot | None]]:
+def _heads(own: Path) -> Iterator[tuple[int, bool, Path, snapshots.Snapshot | None]]:
     with contextlib.suppress(OSError):
         for path in own.parent.glob("*/*.json"):
             try:
                 with path.open("rb") as file:
-                    yield path.stat().st_mtime_ns, path.parent == own, path, snapshot.peek(file.read(_HEAD_BYTES))
+                    yield path.stat().st_mtime_ns, path.parent == own, path, snapshots.peek(file.read(_HEAD_BYTES))
             except OSError:  # Whoever reads it whole reports that.
                 yield 0, path.parent == own, path, None
 

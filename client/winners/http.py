@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlencode, urlsplit
 
-from tiletune.core import codec, passwords, snapshot
+from tiletune.core import codec, passwords, snapshots
 from tiletune.core.addresses import is_loopback
 from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError, Unavailable
 
@@ -94,7 +94,7 @@ def _request(
     try:
         headers = {"Accept-Encoding": "gzip", "Content-Type": "application/json"}
         if held is not None:
-            headers["If-None-Match"] = snapshot.etag(hashlib.sha256(held).hexdigest())
+            headers["If-None-Match"] = snapshots.etag(hashlib.sha256(held).hexdigest())
         request = urllib.request.Request(f"{url.rstrip('/')}{route}{query}", body, headers, method=method)
         if token:
             request.add_unredirected_header("Authorization", f"Bearer {token}".encode().decode("latin-1"))

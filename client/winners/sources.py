@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from tiletune.client.notices import warn
 from tiletune.client.winners import disk_cache, http
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.files import read_content
-from tiletune.core.sheet import LazySnapshot
+from tiletune.core.snapshots import LazySnapshot
 
 PINNED, SERVICE, CACHE, SHIPPED = "TILETUNE_SNAPSHOT", "service", "disk cache", "shipped results"
 # A slow answer is no longer waited for, but still reaches the disk cache for the next process.
@@ -42,9 +42,7 @@ def pinned() -> Source | None:
     try:
         sheet = _decode(content := read_content(Path(path)))
         if not sheet.is_intact:
-            from tiletune.core import archive
-
-            archive.decode(content)  # It tells a reformatted file from a damaged one.
+            snapshots.decode_archive(content)  # It tells a reformatted file from a damaged one.
         return Source(PINNED, [sheet])
     except BadInput as error:
         raise UnreadablePin(f"TILETUNE_SNAPSHOT names {path}, which cannot be read: {error}") from error
@@ -88,7 +86,7 @@ def cached(device: Device, without_store: str | None) -> Source:
 
 @functools.cache
 def shipped() -> Source:
-    return Source(SHIPPED, [LazySnapshot(snapshot.SHIPPED_PATH.read_bytes())])
+    return Source(SHIPPED, [LazySnapshot(snapshots.SHIPPED_PATH.read_bytes())])
 
 
 def _decode_intact(content: bytes) -> LazySnapshot:

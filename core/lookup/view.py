@@ -8,7 +8,7 @@ from tiletune.core.devices import Device, normal_arch
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.lookup.index import Answer, WinnerIndex
 from tiletune.core.records import Fault, Problem, Winner
-from tiletune.core.snapshot import Snapshot
+from tiletune.core.snapshots import Snapshot
 
 _MOST_REMEMBERED = 4096
 

@@ -7,7 +7,7 @@ import json
 from sqlalchemy import bindparam, select
 from sqlalchemy.orm import Session
 
-from tiletune.core import limits, snapshot
+from tiletune.core import limits, snapshots
 from tiletune.core.errors import unknown_kernel
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.values import canonical
@@ -20,7 +20,7 @@ _SPEC = select(KernelRow.spec).filter_by(name=bindparam("kernel"))
 def known(session: Session) -> dict[str, KernelSpec]:
     """The built-in kernels are known before any worker has registered them."""
     stored = map(parse, session.scalars(select(KernelRow.spec)))
-    return {spec.name: spec for spec in [*snapshot.shipped().kernels, *stored]}
+    return {spec.name: spec for spec in [*snapshots.shipped().kernels, *stored]}
 
 
 def registered(session: Session, kernel: str) -> KernelSpec:
@@ -74,4 +74,4 @@ def _covers(wide: KernelSpec, narrow: KernelSpec) -> bool:
 
 @functools.lru_cache(limits.MOST_KERNELS)
 def parse(text: str) -> KernelSpec:
-    return snapshot.spec_from_json(json.loads(text))
+    return snapshots.spec_from_json(json.loads(text))

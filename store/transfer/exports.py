@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.orm import Session
 
-from tiletune.core import spreadsheet
-from tiletune.core.archive import Archive, ArchivedTrial, FinalsHeader, ProblemHistory
 from tiletune.core.devices import device_key
 from tiletune.core.errors import NotFound
 from tiletune.core.names import full_name
 from tiletune.core.records import Fault, Status, Winner, checked_against
-from tiletune.core.snapshot import Snapshot
+from tiletune.core.snapshots import Archive, ArchivedTrial, FinalsHeader, ProblemHistory, Snapshot
+from tiletune.core.snapshots.csv import csv_pieces
 from tiletune.core.values import Config
 from tiletune.store.db import rows
 from tiletune.store.db.models import DeviceRow, FinalsRow, ProblemRow, RunRow, TrialRow, WinnerRow
@@ -83,7 +82,7 @@ def trials_csv(session: Session, selection: Selection) -> Iterator[bytes]:
 
     named = *(f"shape.{name}" for name in axes), *(f"config.{name}" for name in parameters)
     header = ("kernel", "device", "triton", "source", *named, *_TRIAL_COLUMNS)
-    return spreadsheet.pieces(header, itertools.chain.from_iterable(map(lines, problems)))
+    return csv_pieces(header, itertools.chain.from_iterable(map(lines, problems)))
 
 
 def _cells(config: Config, parameters: Sequence[str]) -> list[object]:

@@ -11,10 +11,10 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tiletune.core import codec
-from tiletune.core.archive import Archive, FinalsHeader, ProblemHistory
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import MADE_UP_SIZE, SHIPPED_HOST, Fault, Problem, Run, Status, Winner
+from tiletune.core.snapshots import Archive, FinalsHeader, ProblemHistory
 from tiletune.core.values import canonical
 from tiletune.store.db import rows
 from tiletune.store.db.database import Database

@@ -15,9 +15,9 @@ import pytest
 
 from tiletune.cli.machine import share_winners
 from tiletune.client import refresh
-from tiletune.core import archive
-from tiletune.core.archive import Form
+from tiletune.core import snapshots
 from tiletune.core.errors import NoRightConfig
+from tiletune.core.snapshots import Form
 from tiletune.store import Store
 from tiletune.store.transfer.exports import Selection
 
@@ -81,7 +81,7 @@ def move_results(tuner, folder, number):
     """To another database, as if to another machine."""
     tuner.results.export(Form.TRIALS if number % 2 else Form.WINNERS, Selection(), (pieces := []).append)
     tuner.results = Store(str(folder / f"moved{number}.db"))
-    tuner.results.merge(archive.decode(b"".join(pieces)))
+    tuner.results.merge(snapshots.decode_archive(b"".join(pieces)))
     share_winners(tuner.results, tuner.machine.device)
     refresh()
     return contextlib.closing(tuner.results.database)

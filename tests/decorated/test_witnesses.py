@@ -10,8 +10,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.decorated import toys
 from tiletune.client import autotune
-from tiletune.core.archive import Form
 from tiletune.core.errors import NoRightConfig, TiletuneError
+from tiletune.core.snapshots import Form
 from tiletune.store.transfer.exports import Selection
 
 pytestmark = pytest.mark.filterwarnings("ignore:tiletune has no winner")

@@ -5,7 +5,7 @@ import uuid
 from tiletune.client import refresh
 from tiletune.client.device import probe
 from tiletune.client.winners import disk_cache
-from tiletune.core import snapshot
+from tiletune.core import snapshots
 from tiletune.core.records import Fault, Problem, Status, Winner, now
 
 
@@ -21,6 +21,6 @@ def serve(kernel, *winners, origin=None, wrong=()):
 
     records = [Winner(*described(*each), 1.0, 2.0, 0, now()) for each in winners]
     faults = [Fault(*described(*each), Status.WRONG, declared.check_hash) for each in wrong]
-    content = snapshot.encode(snapshot.Snapshot([declared.spec], records, faults=faults))
+    content = snapshots.encode(snapshots.Snapshot([declared.spec], records, faults=faults))
     disk_cache.write(probe(), origin or uuid.uuid4().hex, content)
     refresh()

@@ -13,13 +13,13 @@ from unittest import mock
 from tests.records import BUILD, DEFAULT, H100, H200, finals, timed
 from tests.release import interface
 from tiletune.backends.http import HttpBackend
-from tiletune.core.archive import Form
 from tiletune.core.axes import Axis
 from tiletune.core.errors import Unavailable
 from tiletune.core.jobs import JobRequest, Offer
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.misses import Miss
 from tiletune.core.records import AGAINST_DEFAULT, Problem, Run, Status, Trial
+from tiletune.core.snapshots import Form
 from tiletune.store import Store
 from tiletune.store.transfer.exports import Selection
 

@@ -15,8 +15,8 @@ from tests.release.interface import ask
 from tests.release.saved import FOLDER, saved
 from tiletune.api.app import create_app
 from tiletune.backends.http import HttpBackend
-from tiletune.core import archive, codec
-from tiletune.core.archive import Form
+from tiletune.core import codec, snapshots
+from tiletune.core.snapshots import Form
 from tiletune.store import Store
 
 DIGESTS = [
@@ -59,7 +59,7 @@ def test_a_released_database_keeps_its_winners_pins_faults_and_jobs(released):
 
 @pytest.mark.parametrize("form", [Form.WINNERS, Form.TRIALS])
 def test_a_released_export_is_imported_whole(store, form):
-    store.merge(archive.decode(saved(f"export_{form}")))
+    store.merge(snapshots.decode_archive(saved(f"export_{form}")))
     assert record.exported(store, form) == saved(f"export_{form}")
 
 

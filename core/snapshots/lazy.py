@@ -3,8 +3,9 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 
-from tiletune.core import codec, snapshot
+from tiletune.core import codec
 from tiletune.core.records import Winner
+from tiletune.core.snapshots import read, write
 from tiletune.core.values import Scalar
 
 _WINNERS, _FAULTS, _RUNS = b',"winners":[', b'],"faults":[', b'],"runs":['
@@ -18,10 +19,10 @@ class LazySnapshot:
 
     def __init__(self, content: bytes) -> None:
         self._lines: Sequence[bytes] = ()
-        self.is_intact = snapshot.is_intact(content)
+        self.is_intact = write.is_intact(content)
         if self.is_intact and (parts := _split(content)):
             self._lines, content = parts
-        self.head = snapshot.decode(content)
+        self.head = read.decode(content)
         """Everything but the winners that are left for later."""
         self._by_kernel: dict[str, list[bytes]] = {}
         self._decoded: dict[bytes, Winner] = {}
@@ -63,7 +64,7 @@ class LazySnapshot:
         return self._by_kernel[kernel]
 
     def _decode(self, line: bytes) -> Winner:
-        return self._decoded.get(line) or self._decoded.setdefault(line, snapshot.decode_winner(line))
+        return self._decoded.get(line) or self._decoded.setdefault(line, read.decode_winner(line))
 
 
 def _spellings(value: Scalar) -> set[bytes]:

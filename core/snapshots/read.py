@@ -1,84 +1,41 @@
-"""The snapshot format: winners as JSON, with the kernel specs needed to look them up."""
+"""Reads snapshots, and refuses damaged ones."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import math
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from tiletune.core import codec, limits
 from tiletune.core.axes import Axis
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
+from tiletune.core.files import read_content
 from tiletune.core.kernel_spec import KernelSpec
-from tiletune.core.records import Build, CheckedAgainst, Fault, Problem, Status, Winner
+from tiletune.core.records import Build, CheckedAgainst, Fault, Finals, Problem, Run, Status, Trial, Winner
+from tiletune.core.snapshots import write
+from tiletune.core.snapshots.format1 import (
+    FORMAT,
+    SHIPPED_PATH,
+    SHIPPED_TRIALS_PATH,
+    Archive,
+    ArchivedTrial,
+    FinalsHeader,
+    ProblemHistory,
+    Snapshot,
+)
 from tiletune.core.values import Config
 
-FORMAT = 1
-SHIPPED_PATH = Path(__file__).with_name("shipped.json")
-_LINES_PER_PIECE = 1000
 _CONTAINERS = frozenset({list, dict})
-_ENDING = b',\n"checksum":"%08x"}\n'
 
-
-@dataclass(frozen=True)
-class Snapshot:
-    kernels: Sequence[KernelSpec] = ()
-    winners: Sequence[Winner] = ()
-    device: Device | None = None
-    """The device that the winners were chosen for, with all that is known of it."""
-    faults: Sequence[Fault] = ()
-    store: str | None = None
-    """Identifies the database, by whatever URL it was reached."""
-
-    @property
-    def records(self) -> list[Winner | Fault]:
-        return [*self.winners, *self.faults]
-
-
-def encode(snapshot: Snapshot) -> bytes:
-    """Equal snapshots give equal bytes."""
-    return b"".join(pieces(snapshot))
-
-
-def pieces(snapshot: Snapshot, appendix: Iterable[bytes] = ()) -> Iterator[bytes]:
-    checksum = 0
-    for piece in _body(snapshot, appendix):
-        checksum = zlib.crc32(piece, checksum)
-        yield piece
-    yield _ENDING % checksum
-
-
-def is_intact(content: bytes) -> bool:
-    """Whether these are the very bytes that `encode` wrote."""
-    return content.endswith(_ENDING % zlib.crc32(memoryview(content)[: -len(_ENDING % 0)]))
-
-
-def _body(snapshot: Snapshot, appendix: Iterable[bytes]) -> Iterator[bytes]:
-    """Encodes a record at a time: one long call to the JSON encoder would stall every other thread."""
-    kernels = sorted(snapshot.kernels, key=lambda spec: spec.name)
-    head = {"format": FORMAT, "store": snapshot.store, "device": snapshot.device, "kernels": kernels}
-    yield codec.dumps(head).removesuffix(b"}")
-    faults = [fault for fault in snapshot.faults if fault.status is not Status.DISPUTED]
-    lists: dict[bytes, Sequence[Winner | Fault]] = {b"winners": snapshot.winners, b"faults": faults}
-    if disputes := [fault for fault in snapshot.faults if fault.status is Status.DISPUTED]:
-        lists[b"disputes"] = disputes
-    for name, records in lists.items():
-        yield b',"%s":[' % name
-        lines = sorted(map(_line, records))
-        for start in range(0, len(lines), _LINES_PER_PIECE):
-            yield (b",\n" if start else b"\n") + b",\n".join(lines[start : start + _LINES_PER_PIECE])
-        yield b"]"
-    yield from appendix
-
-
-def etag(sha256: str) -> str:
-    return f'"{sha256[:32]}"'
+_TEXT = str | None
+_TRIAL_TYPES = {
+    **dict.fromkeys(("method", "cache", "reason", "disturbed"), _TEXT),
+    **{"config": dict, "shared_memory": int | None, "check": str, "id": str, "overrules": bool},
+}
 
 
 def decode(content: bytes) -> Snapshot:
@@ -163,15 +120,6 @@ def typed(value: Any, kind: Any) -> Any:
     return value
 
 
-def _line(record: Winner | Fault) -> bytes:
-    fields = codec.fields_of(record)
-    if fields.get("shipped") is False:
-        del fields["shipped"]
-    if fields.get("checked_against") == "reference":
-        del fields["checked_against"]
-    return codec.dumps(codec.fields_of(fields.pop("problem")) | fields)
-
-
 def _fault_from_json(data: dict[str, Any]) -> Fault:
     config, check = _config(data["config"]), typed(data["check"], str)
     return Fault(problem_from_json(data), config, Status(data["status"]), check)
@@ -227,3 +175,70 @@ def _device(name: object, arch: object, *sizes: object) -> Device:
 @functools.lru_cache(256, typed=True)
 def _build(triton: object, source: object) -> Build:
     return Build(typed(triton, str), typed(source, str))
+
+
+def decode_archive(content: bytes) -> Archive:
+    """Checks every record, so that a damaged file is refused before any of it is stored."""
+    is_intact = write.is_intact(content)
+    # A store writes shapes and configs with sorted keys.
+    document = parse(content, sort_keys=not is_intact)
+    winners = from_json(document)
+    with refusing_nonsense():
+        listed = typed(document.get("runs", []), list)
+        runs = {run.id: run for run in map(_run_from_json, listed)}
+        withdrawn = frozenset(each["id"] for each in listed if typed(each["withdrawn"], bool))
+        dossiers = [_dossier_from_json(each, runs) for each in typed(document.get("problems", []), list)]
+        for record in winners.records:
+            limits.check_record(record)
+    archive = Archive(winners, list(runs.values()), withdrawn, dossiers)
+    # Written out again, a file that an editor or git has only reformatted gives its first bytes.
+    if (stated := document.get("checksum")) is not None and not is_intact:
+        *_, ending = write.archive_pieces(archive)
+        if codec.dumps(stated) not in ending:
+            raise BadInput('its checksum does not match; if it was edited on purpose, set "checksum" to null')
+    return archive
+
+
+def shipped_archive() -> Archive:
+    return decode_archive(read_content(SHIPPED_TRIALS_PATH))
+
+
+def _run_from_json(data: dict[str, Any]) -> Run:
+    limits.check_run(run := Run(**{field.name: typed(data[field.name], str) for field in dataclasses.fields(Run)}))
+    return run
+
+
+def _dossier_from_json(data: dict[str, Any], runs: dict[str, Run]) -> ProblemHistory:
+    limits.check_problem(problem := problem_from_json(data))
+    entries = [_entry_from_json(each) for each in typed(data["trials"], list)]
+    draws = [FinalsHeader(each["id"], each["default"], each["incumbent"]) for each in typed(data["finals"], list)]
+    finalists: dict[str | None, list[Trial]] = {None: [], **{draw.id: [] for draw in draws}}
+    for entry in entries:
+        if entry.run not in runs or entry.finals not in finalists:
+            raise ValueError(f"the trial {entry.trial.id} names a run or finals that the file does not hold")
+        finalists[entry.finals].append(entry.trial)
+    for draw in draws:
+        default, incumbent = typed(draw.default, dict), typed(draw.incumbent, dict | None)
+        limits.check_finals(Finals(tuple(finalists[draw.id]), default, incumbent, draw.id))
+    if data["crowned_by"] not in finalists:
+        raise ValueError("a winner names finals that the file does not hold")
+    return ProblemHistory(problem, draws, entries, data["crowned_by"])
+
+
+def _entry_from_json(data: dict[str, Any]) -> ArchivedTrial:
+    trial = Trial(
+        status=Status(data["status"]),
+        samples_us=tuple(map(_number, typed(data["samples_us"], list))),
+        bytes=None if data["bytes"] is None else _number(data["bytes"]),
+        flops=None if data["flops"] is None else _number(data["flops"]),
+        **{name: typed(data[name], kind) for name, kind in _TRIAL_TYPES.items()},
+    )
+    limits.check_trials([trial])
+    created_at = moment_from_json(data["created_at"])
+    return ArchivedTrial(
+        trial, typed(data["run"], str), typed(data["finals"], _TEXT), created_at, typed(data["late"], bool)
+    )
+
+
+def _number(value: object) -> float:
+    return float(typed(value, int | float))

@@ -10,7 +10,7 @@ from datetime import datetime
 _ROWS_PER_PIECE = 1000
 
 
-def pieces(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
+def csv_pieces(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
     """All text is quoted, so that no locale's separator can start a cell inside it."""
     lines = itertools.chain([header], rows)
     while batch := list(itertools.islice(lines, _ROWS_PER_PIECE)):
