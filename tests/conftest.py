@@ -44,6 +44,10 @@ def pytest_runtestloop():
         gc.unfreeze()  # Else Triton's bindings report them as leaks.
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("mostly_waits"))
+
+
 def pytest_terminal_summary(terminalreporter):
     where = (
         f"on {torch.cuda.get_device_name()}" if HAS_GPU else "in Triton's interpreter, on tiny shapes: no GPU in use"

@@ -18,6 +18,15 @@ from tiletune.store import Store
 
 # Keeps Chromium from calling its maker.
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+UNUSED_FEATURES = [
+    # Each window would spend a second drawing these.
+    *["WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup", "PreloadTopChromeWebUI", "InitialWebUI"],
+    *["WebUIReloadButton", "SpareRendererForSitePerProcess"],
+    # This list replaces Playwright's, which has these.
+    *["AimEnabled", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable", "LensOverlay", "MediaRouter", "PaintHolding"],
+    *["NetworkTimeServiceQuerying", "OptimizationHints", "PreconnectToSearch", "DestroyProfileOnBrowserClose"],
+]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +36,8 @@ def browser():
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*QUIET, "--disable-gpu"])
+        arguments = [*QUIET, "--disable-gpu", f"--disable-features={','.join(UNUSED_FEATURES)}"]
+        yield playwright.chromium.launch(executable_path=program, args=arguments)
 
 
 @pytest.fixture(scope="module")

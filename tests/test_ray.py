@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.conftest import require
 from tests.postgres import free_port
@@ -57,6 +58,7 @@ def workers_of(process):
     return list(filter(is_worker, family(process)))
 
 
+@pytest.mark.mostly_waits
 def test_workers_follow_the_nodes_and_a_killed_nodes_shape_is_finished(store, monkeypatch):
     require(importlib.util.find_spec("ray"), "Ray")
     address = f"127.0.0.1:{(port := free_port())}"

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from tests.kernels.helper_launches import INF, NAN, as_numpy, bits, corners, launch, outputs_like, pick, tile
 from tiletune.kernels import helpers
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.oldest_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tests.kernels.helper_launches import INF, NAN, as_numpy, bits, corners, launch, outputs_like, pick, tile
 from tiletune.kernels import helpers
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.oldest_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ import triton.language as tl
 from tests.kernels.helper_launches import bits, launch
 from tiletune.kernels import helpers
 
+pytestmark = pytest.mark.oldest_triton
+
 
 @pytest.fixture
 def interpreter(device):
