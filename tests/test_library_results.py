@@ -203,7 +203,7 @@ def test_a_kernels_page_sorts_mixed_keys_and_leaves_out_rates(http):
 
     shape = read(http, f"/{links[0]['href']}")
     assert "checked against the default config's result" in text(shape)
-    assert figures(shape)[1]["layout"]["yaxis"]["ticktext"] == ["128", "(not used)"]
+    assert figures(shape.select_one("#heat"))[0]["layout"]["yaxis"]["ticktext"] == ["128", "(not used)"]
     (link,) = read(http, "/kernel?name=gla.fwd_kernel").select("#winners tbody a")
     assert "checked against the reference" in text(read(http, f"/{link['href']}"))
 
