@@ -38,6 +38,7 @@ run_step() {
     fleet_tests) "${pytest[@]}" tests/test_worker.py ;;
     client_tests) "${pytest[@]}" tests/test_client.py tests/test_runtime.py tests/test_shipped.py ;;
     own_kernel_tests) "${pytest[@]}" tests/decorated ;;
+    exhaustive_tests) "${pytest[@]}" -m exhaustive tests/test_outages.py tests/test_openapi.py ;;
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
     end_to_end | routing_and_swiglu | blocksparse | attention | tuning_speed | client_cost)
       timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
@@ -46,7 +47,7 @@ run_step() {
   esac
 }
 
-[ $# -gt 0 ] || set -- kernel_tests memcheck tuner_tests fleet_tests client_tests own_kernel_tests \
+[ $# -gt 0 ] || set -- kernel_tests memcheck tuner_tests fleet_tests client_tests own_kernel_tests exhaustive_tests \
   end_to_end routing_and_swiglu blocksparse attention tuning_speed client_cost launch_cost first_launch fused_moe dyt
 failed=0
 for step in "$@"; do

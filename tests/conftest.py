@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+import warnings
 
 import pytest
 import torch
@@ -133,6 +134,13 @@ def no_shipped_winners(request, monkeypatch):
     if not request.node.get_closest_marker("shipped"):
         specs = LazySnapshot(snapshots.encode(snapshots.Snapshot(snapshots.shipped().kernels)))
         monkeypatch.setattr(sources, "shipped", lambda: sources.Source(sources.SHIPPED, [specs]))
+
+
+@pytest.fixture(scope="module")
+def no_earlier_garbage():
+    """Where warnings are errors, collecting another test's open connection would fail a test."""
+    with warnings.catch_warnings(action="ignore"):
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

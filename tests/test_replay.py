@@ -13,7 +13,7 @@ from tiletune.tuner.replay import Replay, replay, replay_landscape
 from tiletune.tuner.search import STRATEGIES
 from tiletune.tuner.search.ordered import Random
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("no_earlier_garbage")]
 
 ROOT = Path(__file__).parents[1]
 LANDSCAPES = sorted((ROOT / "tests/data/landscapes").glob("*.json.gz"))

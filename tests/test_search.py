@@ -11,7 +11,7 @@ from tiletune.core.errors import BadInput
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES, strategy_named, surrogate
 from tiletune.tuner.search.learned import Learned
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("no_earlier_garbage")]
 
 
 def grid(**values):
