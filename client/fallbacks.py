@@ -13,6 +13,8 @@ from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Fault, Status
 from tiletune.core.values import Config, Shape, canonical, describe, tile_sizes
 
+_SMALLEST_SIZE = 16
+
 
 def failures_of(kernel: Kernel, config: Config, device: Device, shelf: DeviceWinners) -> list[Fault]:
     """Where it was wrong or crashed. A dispute says nothing against a config that an untuned program would launch."""
@@ -89,10 +91,13 @@ def _may_be_spared(spec: KernelSpec, failed: Shape, asked: Shape, tiles: Sequenc
     for axis in spec.axes:
         if (bad := failed.get(axis.name, axis.default)) == (size := asked[axis.name]):
             continue
-        if type(bad) is not int or type(size) is not int:
-            return True
-        # A shape is checked on its odd neighbour too, which may fail where the shape itself has passed.
-        if axis.bucketed and size - bad == axis.multiple_of and size % (2 * axis.multiple_of) == 0:
+        # A small number may choose a mode, and a kernel may insist on round sizes for reasons that no config shows.
+        if (
+            type(bad) is not int
+            or type(size) is not int
+            or min(bad, size) < _SMALLEST_SIZE
+            or size & -size > bad & -bad
+        ):
             return True
         if any(size % tile == 0 != bad % tile or size <= tile < bad for tile in tiles):
             return True

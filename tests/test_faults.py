@@ -122,3 +122,10 @@ def test_programs_learn_of_a_fault_before_the_database_does(monkeypatch):
         store.add_trials(problem(256), RUN, [Trial(FAST, Status.WRONG)])
     store.database.close()
     assert Client().best("own", device=H200.name, **problem(256).shape).config is None
+
+
+@pytest.mark.parametrize(("failed", "asked"), [(1023, 2048), (1023, 1022), (2, 1)], ids=["rounder", "even", "a mode"])
+def test_a_launch_goes_on_where_the_fault_need_not_carry_over(failed, asked):
+    know(toys.DOUBLE, [], [(failed, block) for block in (toys.SLOW, 64, toys.FAST)])
+    with pytest.warns(UserWarning, match="may be wrong"):
+        assert resolve("double", n=asked).config == {"BLOCK": toys.SLOW}

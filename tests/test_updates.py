@@ -42,3 +42,9 @@ def test_other_roundings_pass(weights, rate, rounding):
     else:
         found = (weights.float() - rate * gradient.float() + (torch.rand(4096) - 0.5) * 2**-7).bfloat16()
     assert missed_update(found, step(weights, gradient, rate), weights) is None
+
+
+def test_rows_that_share_a_rounding_pass_in_32_bits():
+    before = torch.nn.functional.normalize(torch.randn(32, 256), dim=1)
+    assert missed_update(before.clone(), before * (1 + 2**-22), before) is None
+    assert missed_update(before.clone(), before * (1 + 2**-18), before)

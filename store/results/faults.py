@@ -32,7 +32,7 @@ class Finding(NamedTuple):
 
 def verdict(known: tuple[str, str] | None, finding: Finding) -> tuple[str, str] | None:
     """The status and check of a config's fault after one more trial."""
-    if known is not None and finding.check_hash.startswith(MADE_UP_SIZE):
+    if known is not None and finding.check_hash.startswith(MADE_UP_SIZE) and not known[1].startswith(MADE_UP_SIZE):
         return known
     # A config that is wrong only now and then passes most of its trials.
     if known == (Status.WRONG, finding.check_hash) and not finding.overrules:
@@ -80,3 +80,8 @@ def record(
 
 def standing(session: Session, slot: str) -> Sequence[FaultRow]:
     return session.scalars(select(FaultRow).where(BARS_BUCKET).join(ProblemRow).filter_by(slot=slot)).all()
+
+
+def on_made_up_sizes(session: Session, slot: str) -> Sequence[FaultRow]:
+    made_up = select(FaultRow).where(FaultRow.check_hash.startswith(MADE_UP_SIZE))
+    return session.scalars(made_up.join(ProblemRow).filter_by(slot=slot)).all()

@@ -112,7 +112,10 @@ def history(session: Session, problem: Problem) -> History:
     searched = [trial for trial in own if trial.finals_id is None and trial.status != Status.DISPUTED]
     settled = {trial.config for trial in searched if not trial.late}
     finals = {row.id: row for row in session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem))}
-    holder, standing = winners.current_winner(session, slot), list(map(rows.to_fault, faults.standing(session, slot)))
+    holder, standing = (
+        winners.current_winner(session, slot),
+        [*map(rows.to_fault, [*faults.standing(session, slot), *faults.on_made_up_sizes(session, slot)])],
+    )
     return History(
         trials=[rows.to_trial(trial) for trial in searched if not (trial.late and trial.config in settled)],
         finals=[rows.to_finals(finals[number], own) for number in in_time if number is not None],

@@ -13,6 +13,7 @@ from tests.decorated import toys
 from tests.tuning import result_of
 from tiletune.cli.machine import share_winners
 from tiletune.client import hooks, refresh, runtime
+from tiletune.compat.tensors import followed_by
 from tiletune.core.errors import TiletuneError
 from tiletune.core.tasks import SearchOptions, TaskFailure
 from tiletune.tuner.compile.pool import CompilePool
@@ -49,7 +50,7 @@ def record(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(hooks, "observer", recorder.Recorder(folder))
             for name in ("empty", "empty_like"):
-                patch.setattr(torch, name, allocations.marking(getattr(torch, name)))
+                patch.setattr(torch, name, followed_by(getattr(torch, name), allocations.mark))
             action()
         return program.gather(folder)
 

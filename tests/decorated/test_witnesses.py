@@ -1,6 +1,7 @@
 """Who is wrong where configs disagree, and what programs launch afterwards."""
 
 import json
+import operator
 
 import pytest
 import torch
@@ -227,3 +228,36 @@ def test_a_check_that_may_itself_be_at_fault_stops_no_program(tune_program, stor
     assert not stored(store)["faults"]
     toys.launch(kernel, x, torch.zeros_like(x), FAULT="atomic")
     assert kernel.best_config.kwargs == {"BLOCK": 64}
+
+
+@pytest.mark.parametrize("options", [{"key": ["n"], "ranged": ["n"]}, {"key": [], "axes": {"size": lambda a: a["n"]}}])
+def test_a_tail_that_the_grid_drops_is_found_until_it_is_mended(tune_program, device, options):
+    kernel = autotune({"BLOCK": [8, 256]}, **options)(toys.double)
+
+    def doubles(n, blocks=operator.floordiv):
+        x, out = torch.rand(n, device=device) + 1, torch.zeros(n, device=device)
+        kernel[lambda meta: (blocks(n, meta["BLOCK"]),)](x, out, n)
+        return torch.equal(out, 2 * x), kernel.best_config.kwargs["BLOCK"]
+
+    tune_program(lambda: doubles(256))
+    assert [doubles(256), doubles(200)] == [(True, 256), (True, 8)]
+    tune_program(lambda: doubles(256, triton.cdiv), fresh=True)
+    assert doubles(200, triton.cdiv) == (True, 256)
+
+
+def test_a_parameter_without_bearing_gives_the_default_no_supporter(tune_program, store, device):
+    @triton.jit
+    def short_sums(x_ptr, out_ptr, n, columns, BLOCK: tl.constexpr, UNUSED: tl.constexpr):
+        offsets = tl.arange(0, BLOCK)
+        tl.store(out_ptr + tl.program_id(0), tl.sum(tl.load(x_ptr + tl.program_id(0) * 40 + offsets, offsets < 40, 0)))
+
+    kernel = autotune({"BLOCK": [32, 64, 128], "UNUSED": [1, 2]}, ["n"])(short_sums)
+    (error,) = tune_program(lambda: sums_are_right(kernel, 40, device))
+    assert "nothing shows which is right" in str(error) and not stored(store)["faults"]
+
+
+def test_a_hook_changes_nothing_of_the_programs_while_its_config_is_recorded(record, device):
+    clearing = triton.Config({"BLOCK": 128}, pre_hook=lambda args: dict(**args)["out_ptr"].zero_())
+    kernel, x = autotune([{"BLOCK": [64]}, clearing], ["n"])(toys.double), torch.ones(8, device=device)
+    record(lambda: toys.launch(kernel, x, x, FAULT="atomic"))
+    assert x.eq(3).all()

@@ -71,11 +71,12 @@ class OutputCheck:
         return torch.cat(masks) if masks else found.new_zeros(0, dtype=torch.bool)
 
     def is_near(self, found: torch.Tensor) -> bool:
-        """Whether a tolerance that the user might well give would let it pass."""
-        if self._has_own_tolerance or found.shape != self.value.shape:
+        """Whether it is within the user's tolerance, or within one that the user might well give."""
+        if found.shape != self.value.shape:
             return False
         loose = copy.copy(self)
-        loose._rtol = max(self._rtol, min(max(_NEAR_MISS * self._rtol, _LEAST_NEAR_RTOL), _MOST_NEAR_RTOL))
+        if not self._has_own_tolerance:
+            loose._rtol = max(self._rtol, min(max(_NEAR_MISS * self._rtol, _LEAST_NEAR_RTOL), _MOST_NEAR_RTOL))
         return not loose.mismatches(found).any()
 
     def like(self, value: torch.Tensor, least_size: torch.Tensor | None = None) -> "OutputCheck":

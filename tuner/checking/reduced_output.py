@@ -1,6 +1,7 @@
 """An output that the program only reduces, so that another config may lay it out otherwise."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ _LIKE_SHARE_PER_PROGRAM = 0.1
 class Launched(NamedTuple):
     config: str
     """Its canonical text."""
-    programs: int
+    grid: tuple[int, ...]
 
 
 class ReducedOutput:
@@ -32,6 +33,9 @@ class ReducedOutput:
         if (elementwise := self._expected.difference(found)) and not self._has_other_layout(found, launched):
             return elementwise
         for reduction in self._reductions:
+            # Any result would equal a NaN.
+            if reduction.result(_wide(self._expected.value), self._witness.config).isnan().any():
+                return elementwise
             if (elementwise or reduction.follows_config) and (difference := self._reduced(reduction, found, launched)):
                 return f"is reduced by the program, and its {reduction.last.method} {difference}"
         return None
@@ -61,16 +65,23 @@ class ReducedOutput:
             wanted, result = _wide(expected.value)[theirs].sort().values, _wide(found)[ours].sort().values
             if not expected.like(wanted).difference(result):
                 return False
-        shares = counts[0] / max(1, launched.programs), counts[1] / max(1, self._witness.programs)
-        is_per_program = counts[0] != counts[1] and math.isclose(*shares, rel_tol=_LIKE_SHARE_PER_PROGRAM)
-        is_launchers_own = all(each.is_in_launcher and each.last.method in SUMS for each in self._reductions)
-        return (is_per_program or is_launchers_own) and self._covers(theirs)
+        is_launchers_own = all(each.stays_in_launcher and each.last.method in SUMS for each in self._reductions)
+        return (is_launchers_own or _follows_grid(*counts, launched.grid, self._witness.grid)) and self._covers(theirs)
 
     def _covers(self, written: torch.Tensor) -> bool:
         places, left = torch.arange(len(written), device=written.device), written.clone()
         for reduction in self._reductions:
             left[reduction.selected(places, self._witness.config).reshape(-1)] = False
         return not left.any()
+
+
+def _follows_grid(ours: int, theirs: int, grid: Sequence[int], witness_grid: Sequence[int]) -> bool:
+    """Whether the number of elements changes as that of the programs does, along some of the grid's dimensions."""
+    ratios = [one / max(1, other) for one, other in zip(grid, witness_grid, strict=False) if one != other]
+    subsets = (some for size in range(1, len(ratios) + 1) for some in itertools.combinations(ratios, size))
+    return ours != theirs and any(
+        math.isclose(ours, theirs * math.prod(some), rel_tol=_LIKE_SHARE_PER_PROGRAM) for some in subsets
+    )
 
 
 def _filled(tensor: torch.Tensor, before: torch.Tensor) -> torch.Tensor:

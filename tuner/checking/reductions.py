@@ -38,9 +38,9 @@ class Reduction:
     steps: tuple[Step, ...]
     """They only select and rearrange elements."""
     last: Step
-    is_in_launcher: bool
-    """The function that launched the kernel had not returned yet."""
     follows_config: bool
+    stays_in_launcher: bool = False
+    """The tensor was gone when the function that launched the kernel returned."""
 
     def selected(self, memory: torch.Tensor, config: str) -> torch.Tensor:
         """`memory` is a whole storage, and `config` a canonical text."""

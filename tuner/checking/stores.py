@@ -1,6 +1,7 @@
 """Tells from a kernel's source what it does with an argument's memory. Where in doubt, it reads and writes."""
 
 import ast
+import functools
 import inspect
 import textwrap
 from collections.abc import Iterator
@@ -18,8 +19,7 @@ def is_never_read(kernel: Any, argument: str) -> bool:
 
 def accesses(kernel: Any, argument: str, depth: int = 0) -> set[str]:
     """Memory is reached only by a call, so those count that get the argument, or anything made from it."""
-    definition: Any = ast.parse(getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(kernel.fn))).body[0]
-    nodes = [node for statement in definition.body for node in ast.walk(statement)]
+    nodes = _nodes(getattr(kernel, "src", None) or kernel.fn)
     pointers = _made_from(argument, nodes)
 
     def is_pointer(node: ast.AST) -> bool:
@@ -41,6 +41,15 @@ def accesses(kernel: Any, argument: str, depth: int = 0) -> set[str]:
         elif name not in _POINTER_CALLS:
             found |= {READS, WRITES}
     return found
+
+
+@functools.lru_cache(256)
+def _nodes(source: Any) -> list[ast.AST]:
+    """`source` is the text of a function, or the function."""
+    definition: Any = ast.parse(source if isinstance(source, str) else textwrap.dedent(inspect.getsource(source))).body[
+        0
+    ]
+    return [node for statement in definition.body for node in ast.walk(statement)]
 
 
 def _made_from(argument: str, nodes: list[ast.AST]) -> set[str]:

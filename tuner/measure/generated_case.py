@@ -53,7 +53,7 @@ class GeneratedCase(Case):
                 wanted = self._updated.get((position, number), now if address(now) in returned else before)
                 if difference := find_difference(now, wanted, tolerance, f"input {position}"):
                     return difference
-                if difference := missed_update(now, wanted, before):
+                if difference := missed_update(now, wanted, before, is_final=True):
                     return f"input {position} {difference}"
         return find_difference(result, self._expected, tolerance) or self._missed_in_result(result)
 
@@ -65,6 +65,6 @@ class GeneratedCase(Case):
         for path, found in leaves(result).items():
             if isinstance(found, torch.Tensor) and (start := starts.get((address(found), found.dtype))) is not None:
                 before = start.as_strided(found.shape, found.stride(), found.storage_offset())
-                if difference := missed_update(found, expected[path], before):
+                if difference := missed_update(found, expected[path], before, is_final=True):
                     return f"{path} {difference}"
         return None

@@ -4,7 +4,6 @@ An output is judged by the reference if that gives it. Otherwise it is compared 
 config that is the default unless that has proved wrong.
 """
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -175,7 +174,7 @@ class RecordedCase(Case):
         )
 
     def _launched(self, config: Config) -> Launched:
-        return Launched(text := canonical(config), math.prod(self._recording.variants[text].grid))
+        return Launched(text := canonical(config), self._recording.variants[text].grid)
 
     def _derive(self, values: Sequence[Any], names: Iterable[str], config: Config) -> Buffers:
         arguments: Mapping[str, Any] = self._start.named(values)

@@ -39,6 +39,7 @@ class Start:
             self.buffers_of(recording.zeroed, recording.restored),
             self.buffers_of(recording.uninitialised),
         )
+        self._empty = empty
         self._spared = {*declared, *self.buffers_of(recording.compare), *self.reductions} - empty
         self._spared = {name for name in self._spared if _is_filled(self.buffers(self.inputs)[name])}
         blank = self._spared | empty | {name for name in declared if _is_poison(self.buffers(self.inputs)[name])}
@@ -123,7 +124,7 @@ class Start:
         if not (written := bits(found[name]) != _marker_bits(start)).any():
             return False
         expected, original = results.get(name, start).clone(), start.clone()
-        if start.is_floating_point() and name in self.reductions:
+        if start.is_floating_point() and name in self.reductions and name in self._empty:
             # The program may add up what no config writes, and that must not pass for zeros.
             bits(expected).masked_fill_(~written, _NAN_BITS)
             bits(start).fill_(_NAN_BITS)

@@ -38,7 +38,7 @@ def first_launch(kernel: AutotunedKernel, inputs: FromWorkload, device: torch.de
 def uses_of_outputs(kernel: AutotunedKernel, inputs: FromWorkload, device: torch.device) -> Uses:
     """Runs the workload to its end, and returns the reductions that it applies to that launch's tensors."""
     _run(kernel, inputs, follower := _Follower(kernel.name, inputs.shape), device)
-    return follower.uses
+    return {name: reductions for name, reductions in follower.uses.items() if reductions}
 
 
 def _run(kernel: AutotunedKernel, inputs: FromWorkload, observer: hooks.Observer, device: torch.device) -> None:
@@ -73,13 +73,13 @@ class _Follower(hooks.Observer):
         self._kernel, self._axes = kernel, axes
         self._watcher: UseWatcher | None = None
         self._is_last = False
-        self.uses: Uses = {}
+        self.uses: dict[str, Any] = {}
 
     def launching(self, launch: Launch) -> None:
         if launch.kernel.name == self._kernel:
             self._is_last = self._watcher is None and self._axes.items() <= launch.shape.items()
             if self._is_last:
-                self._watcher = UseWatcher(launch, lambda uses: setattr(self, "uses", dict(uses)))
+                self._watcher = UseWatcher(launch, self.uses.update)
 
     def launched(self, launch: Launch, survivor: AllowedConfig, is_winner: bool) -> None:
         if self._watcher is not None:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import importlib.util
 import sys
 import threading
@@ -21,10 +22,10 @@ from tiletune.client.tunable import Tunable
 from tiletune.core.tasks import Recorded
 from tiletune.core.values import Shape, canonical
 from tiletune.tuner.recording import entries, requests
-from tiletune.tuner.recording.selection import Samples, signature_of
+from tiletune.tuner.recording.selection import Sample, Samples, signature_of
 
 if TYPE_CHECKING:
-    from tiletune.tuner.recording.uses import UseWatcher
+    from tiletune.tuner.recording.uses import Uses, UseWatcher
 
 MOST_BUCKETS_PER_KERNEL = 256
 
@@ -48,6 +49,7 @@ class Recorder(hooks.Observer):
         self._folder, self._may_ask_tuner, self._lock = folder, may_ask_tuner, threading.RLock()
         self._samples: dict[Hashable, Samples] = defaultdict(Samples)
         self._paths: dict[Hashable, Path] = {}
+        self._uses: dict[Path, dict[str, Any]] = defaultdict(dict)
         self._last: dict[AutotunedKernel, _LastLaunch] = {}
         self._namesakes: dict[Hashable, object] = {}
         self._buckets: Counter[str] = Counter()
@@ -106,7 +108,7 @@ class Recorder(hooks.Observer):
             self._note(entries.LeftToTriton(tuple(install.left_to_triton())))
 
     def _record(self, launch: Launch, bucket: str) -> None:
-        from tiletune.tuner.recording import files, recording, uses
+        from tiletune.tuner.recording import uses
 
         kernel, device, build = launch.kernel, probe(), launch.kernel.build
         if not self._is_sole_owner(kernel):
@@ -126,26 +128,45 @@ class Recorder(hooks.Observer):
             self._paths[place, signature] = path
             with contextlib.suppress(FileExistsError):  # Another rank has it.
                 path.with_suffix(".claim").touch(exist_ok=False)
-                watcher = uses.UseWatcher(launch, lambda found: _save_uses(found, path))
-                files.save(recorded := recording.add_odd_sizes(recording.record(launch), launch), path)
-                odd_axes = tuple(kernel.keys[key] for key in recorded.odd_sizes)
-                inputs = Recorded(
-                    kernel.name,
-                    launch.shape,
-                    sees_uses=True,
-                    path=path,
-                    device=device,
-                    elements=sample.elements,
-                    odd_axes=odd_axes,
-                )
-                entry = entries.Launched(
-                    kernel.spec, build, kernel.check_hash, inputs, sample.varied, kernel in self._unasked
-                )
-                entries.write(self._folder, entry)
+                watcher = uses.UseWatcher(launch, functools.partial(self._note_uses, path))
+                self._save(launch, sample, path)
+        elif (known := self._paths.get((place, signature))) and any(self._uses[known].values()):
+            # A warm-up may discard the output that later launches put to use.
+            reduced = [name for name, reductions in self._uses[known].items() if reductions]
+            watcher = uses.UseWatcher(launch, functools.partial(self._note_other_uses, known), reduced)
         if (place, signature) in self._paths:
             self._last[kernel] = _LastLaunch(self._paths[place, signature], launch.ordered, watcher)
         else:
             self._note(entries.Unchecked(kernel.name))
+
+    def _save(self, launch: Launch, sample: Sample, path: Path) -> None:
+        from tiletune.tuner.recording import files, recording
+
+        kernel, recorded = launch.kernel, recording.add_odd_sizes(recording.record(launch), launch)
+        files.save(recorded, path)
+        inputs = Recorded(
+            *(kernel.name, launch.shape),
+            sees_uses=True,
+            path=path,
+            device=probe(),
+            elements=sample.elements,
+            odd_axes=recorded.odd_axes,
+        )
+        facts = kernel.spec, kernel.build, kernel.check_hash, inputs, sample.varied
+        entries.write(self._folder, entries.Launched(*facts, needs_install=kernel in self._unasked))
+
+    def _note_uses(self, recording: Path, changed: "Uses") -> None:
+        from tiletune.tuner.recording import files
+
+        known = self._uses[recording]
+        had_any = any(known.get(name) for name in changed)
+        known.update({name: reductions for name, reductions in changed.items() if known.get(name) != ()})
+        if had_any or any(changed.values()):
+            with contextlib.suppress(FileNotFoundError):  # A process may outlive the folder.
+                files.save_uses({name: each for name, each in known.items() if each}, recording)
+
+    def _note_other_uses(self, recording: Path, changed: "Uses") -> None:
+        self._note_uses(recording, {name: () for name, reductions in changed.items() if not reductions})
 
     def _is_sole_owner(self, kernel: AutotunedKernel) -> bool:
         """Results are filed by name and build, so a namesake would take the first one's place."""
@@ -191,10 +212,3 @@ def _mark_empty_tensors() -> None:
     from tiletune.tuner.recording.allocations import mark_empty_tensors
 
     mark_empty_tensors()
-
-
-def _save_uses(uses: Any, recording: Path) -> None:
-    from tiletune.tuner.recording import files
-
-    with contextlib.suppress(FileNotFoundError):  # A process may outlive the folder.
-        files.save_uses(uses, recording)

@@ -16,6 +16,9 @@ from tiletune.tuner.recording.entries import MOST_LAUNCHES_PER_BUCKET
 
 MOST_ALIKE_LAUNCHES = 16
 """After this many, a launch is recorded only if one of its arguments is of a new kind."""
+MOST_BYTES = 2**32
+"""Of a bucket's launches, past its first few."""
+FEWEST_LAUNCHES = 4
 
 # Triton specialises on multiples of 16, and masks matter for sizes that a tile does not divide.
 _ALIGNMENT, _WIDE_TILE = 16, 256
@@ -38,14 +41,18 @@ class Samples:
     def __init__(self) -> None:
         self._recorded: list[Sample] = []
         self._kinds: set[Hashable] = set()
+        self._bytes = 0
 
     def take(self, launch: Launch, signature: Signature) -> Sample | None:
         """A launch is taken if it differs from all before, or has real data that each launch like it lacked."""
+        from tiletune.tuner.checking.copies import input_bytes
         from tiletune.tuner.checking.tensors import tensors
 
         passed, recorded = tensors(launch.arguments), self._recorded
         elements, kinds = sum(each.numel() for each in passed), set(_kinds(signature))
-        if len(recorded) >= MOST_LAUNCHES_PER_BUCKET and elements < 2 * max(1, *(each.elements for each in recorded)):
+        size = input_bytes(passed)
+        is_full = len(recorded) >= (MOST_LAUNCHES_PER_BUCKET if self._bytes + size <= MOST_BYTES else FEWEST_LAUNCHES)
+        if is_full and elements < 2 * max(1, *(each.elements for each in recorded)):
             return None
         rivals = [each for each in recorded if each.signature == signature]
         if not rivals and len(recorded) >= MOST_ALIKE_LAUNCHES and kinds <= self._kinds:
@@ -56,6 +63,7 @@ class Samples:
             return None
         recorded.append(Sample(signature, elements, frozenset(filter(is_varied, positions))))
         self._kinds |= kinds
+        self._bytes += size
         return recorded[-1]
 
 

@@ -30,8 +30,5 @@ class Plan:
     """Bytes and FLOPs."""
     size: str | None = None
     """That of the inputs, where the shape does not settle it. Only trials on inputs of that size are reused."""
-    check_tails: Callable[[Sequence[Config], Sequence[Config]], Sequence[tuple[Shape, Trial]]] = lambda *_: ()
-    """Where all the inputs have round sizes: how some configs fail on an odd size that is made up.
-
-    It is given those configs, and the ones that are known to be wrong.
-    """
+    check_tails: Callable[..., Sequence[tuple[Shape, Trial]]] = lambda *_: ()
+    """For recorded launches, `tails.check_tails` with its first three arguments."""

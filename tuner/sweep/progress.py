@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tiletune.core.backend import History
 from tiletune.core.finals import pick_winner
-from tiletune.core.records import Finals, Status, Trial
+from tiletune.core.records import MADE_UP_SIZE, Finals, Status, Trial
 from tiletune.core.values import Config, Shape, canonical
 
 MOST_TRIES = 3
@@ -38,7 +38,14 @@ class SearchProgress:
         self._indices = {canonical(config): index for index, config in enumerate(configs)}
         self.latest: dict[int, Trial] = {}
         self._doubts: Counter[int] = Counter()
-        known = [*history.faults, *history.disputes]
+        disputes = [fault for fault in history.disputes if not fault.is_made_up]
+        known = [*history.faults, *disputes]
+        self.reopened_tails = [
+            fault.config
+            for fault in history.disputes
+            if fault.is_made_up and (fresh or fault.check != MADE_UP_SIZE + self._check)
+        ]
+        """Configs that failed on a size that was made up, and may now pass there."""
         current = [fault for fault in known if fault.check == check_of(fault.problem.shape)]
         self.outdated_checks = sorted({fault.check for fault in known if fault not in current})
         # A fault on another shape of the bucket stands until that shape is checked again, or its check changes.
@@ -54,7 +61,7 @@ class SearchProgress:
         self.incumbent = self.index(history.incumbent)
         self._finals = [] if fresh else [f for f in history.finals if size in (None, f.trials[0].reason)]
         outdated = [fault.config for fault in known if fault.problem.shape == shape]
-        disputed = [fault.config for fault in history.disputes if fault.problem.shape == shape]
+        disputed = [fault.config for fault in disputes if fault.problem.shape == shape]
         for trial in () if fresh else history.trials:
             if trial.status is Status.OK and size not in (None, trial.reason):
                 continue

@@ -68,10 +68,11 @@ class Rechecker:
 
     def check_tails(self, configs: Sequence[Config]) -> list[Trial]:
         """Returns the failures on an odd size that is made up."""
-        failures = [] if self._is_provisional else self._plan.check_tails(configs, self._convicted())
-        for shape, trial in failures:
+        reopened = self._progress.reopened_tails
+        trials = [] if self._is_provisional else self._plan.check_tails(configs, self._convicted(), reopened)
+        for shape, trial in trials:
             self._log.store(trial, shape)
-        return [trial for _, trial in failures]
+        return [trial for _, trial in trials if trial.status is not Status.OK]
 
     def _lift_faults(self, recheck: Recheck, configs: Sequence[Config]) -> None:
         """A fault stands until a pass is stored on its own shape, and a stored pass has a time."""

@@ -15,9 +15,14 @@ from tiletune.tuner.sweep.runs import NewRunner
 
 
 def check_tails(
-    task: TuningTask, inputs: Recorded, new_runner: NewRunner, configs: Sequence[Config], convicted: Sequence[Config]
+    task: TuningTask,
+    inputs: Recorded,
+    new_runner: NewRunner,
+    configs: Sequence[Config],
+    convicted: Sequence[Config],
+    reopened: Sequence[Config],
 ) -> list[tuple[Shape, Trial]]:
-    """The disputes of those configs that differ from the default there."""
+    """The disputes of those `configs` that differ from the default there, and the passes of the `reopened` ones."""
     sizes = [[each.shape[axis] for each in task.inputs] for axis in inputs.odd_axes]
     unproven = [
         config
@@ -28,7 +33,8 @@ def check_tails(
         return []
     shape = inputs.shape | {axis: inputs.shape[axis] - 1 for axis in inputs.odd_axes}
     try:
-        trials = _check(dataclasses.replace(inputs, shape=shape, has_odd_sizes=True), unproven, convicted, new_runner)
+        odd = dataclasses.replace(inputs, shape=shape, has_odd_sizes=True)
+        trials = _check(odd, unproven, convicted, reopened, new_runner)
     except TiletuneError as error:  # The kernel takes no such size, whatever its config.
         if isinstance(error, Unfit):
             raise
@@ -39,17 +45,26 @@ def check_tails(
         if trial.status in (Status.WRONG, Status.CRASH)
         and not (isinstance(trial, Dissent) and trial.difference is Difference.COMPLETES)
     ]
-    check = MADE_UP_SIZE + task.check_hash
-    return [(shape, dataclasses.replace(t, reason=f"on {describe(shape)}: {t.reason}", check=check)) for t in failed]
+    failed = [dataclasses.replace(each, reason=f"on {describe(shape)}: {each.reason}") for each in failed]
+    passed = [dataclasses.replace(each, overrules=True) for each in trials if each.samples_us]
+    return [(shape, dataclasses.replace(each, check=MADE_UP_SIZE + task.check_hash)) for each in (*failed, *passed)]
 
 
 def _check(
-    inputs: Recorded, configs: Sequence[Config], convicted: Sequence[Config], new_runner: NewRunner
+    inputs: Recorded,
+    configs: Sequence[Config],
+    convicted: Sequence[Config],
+    timed: Sequence[Config],
+    new_runner: NewRunner,
 ) -> list[Trial]:
     runner = new_runner(inputs)
     _, allowed = runner.listed_configs()
     witness = runner.first_launchable(sorted(allowed, key=convicted.__contains__))
-    runner = new_runner(dataclasses.replace(inputs, witness=witness))
-    for config in (others := [each for each in configs if each in allowed and each != witness]):
-        runner.submit(config)
-    return [runner.next_trial(timed=False) for _ in others]
+    runner, trials = new_runner(dataclasses.replace(inputs, witness=witness)), []
+    for is_timed in (False, True):
+        for config in configs:
+            if config in allowed and config != witness and (config in timed) == is_timed:
+                runner.submit(config)
+        while runner.pending:
+            trials.append(runner.next_trial(is_timed))
+    return trials

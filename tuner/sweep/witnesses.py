@@ -51,7 +51,7 @@ def arbitrate(inputs: Inputs, dissents: Sequence[Trial], passing: Sequence[Confi
     if len({_tiling(each.config) for each in hearing.dissents(Difference.ADDS)}) > 1:
         if (rival := _unanimous_rival(hearing)) is not None:
             return rival.ruling()
-    elif hearing.has_supporter(against=open_ones):
+    elif hearing.has_supporter(against=open_ones) and not _is_alone_in_a_size(hearing):
         return hearing.ruling()
     example = f"with {describe(open_ones[0].config)}, {open_ones[0].reason}"
     return hearing.undecided(f"its configs disagree, and nothing shows which is right ({example})")
@@ -135,6 +135,26 @@ def _successor(hearing: _Hearing, own: Trial) -> Config | None:
     near = [each for each in trials if isinstance(each, Dissent) and each.difference is Difference.ROUNDS]
     sound = [each for each in trials if each.status is Status.OK or (isinstance(each, Dissent) and each not in near)]
     return next((each.config for each in sound or ([] if isinstance(own, Dissent) else near)), None)
+
+
+def _is_alone_in_a_size(hearing: _Hearing) -> bool:
+    """Whether all that agree with the witness share one of its sizes, while two others of that size agree too.
+
+    Its supporters then differ only in parameters that have no bearing on the disagreement.
+    """
+    trials = hearing.hear(hearing.configs)
+    for name, size in hearing.witness.items():
+        if type(size) is not int or name in COMPILER_OPTIONS:
+            continue
+        if any(each.status is Status.OK and each.config.get(name) != size for each in trials):
+            continue
+        rivals = {each.config.get(name): each.config for each in hearing.dissents(Difference.DIFFERS)}
+        rivals.pop(size, None)
+        for config in (others := list(rivals.values())[:_MOST_RIVAL_WITNESSES])[:-1]:
+            rival = _Hearing(dataclasses.replace(hearing.inputs, witness=config), hearing.new_runner, others)
+            if sum(each.status is Status.OK for each in rival.hear(others)) > 1:
+                return True
+    return False
 
 
 def _unanimous_rival(hearing: _Hearing) -> _Hearing | None:
