@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from tiletune.cli.output import say
-from tiletune.client.device import interpreter_fault, interpreting, missing_library
 from tiletune.client.kernel import Kernel
 from tiletune.client.registry import load_and_hash_kernels
 from tiletune.client.winners import disk_cache
+from tiletune.compat.environment import interpreter_fault, interpreting, missing_library
 from tiletune.core import snapshots
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput

@@ -9,8 +9,9 @@ import typer
 
 from tiletune.cli import options
 from tiletune.cli.output import microseconds, print_json, say
-from tiletune.client.device import missing_library, probe
+from tiletune.client.device import probe
 from tiletune.client.winners import http
+from tiletune.compat.environment import missing_library
 from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.errors import BadInput
 from tiletune.core.values import describe

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from tiletune.cli import options
 from tiletune.cli.machine import open_for_writing
 from tiletune.cli.output import print_json, print_table
-from tiletune.client.device import gpu_count, interpreter_fault, missing_library, probe
+from tiletune.client.device import gpu_count, probe
 from tiletune.client.winners import http
+from tiletune.compat.environment import interpreter_fault, missing_library
 from tiletune.core.errors import TiletuneError
 from tiletune.core.folders import cache_folder
 

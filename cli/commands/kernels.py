@@ -5,7 +5,7 @@ from typing import Any
 
 from tiletune.cli import machine, options
 from tiletune.cli.output import print_json, print_table, say
-from tiletune.client.device import missing_library
+from tiletune.compat.environment import missing_library
 from tiletune.core import snapshots
 from tiletune.core.axes import Axis
 from tiletune.core.values import spell

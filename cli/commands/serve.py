@@ -18,7 +18,7 @@ import typer
 from tiletune.cli import options
 from tiletune.cli.machine import open_for_writing
 from tiletune.cli.output import print_json, say
-from tiletune.client.device import missing_library
+from tiletune.compat.environment import missing_library
 from tiletune.core import snapshots
 from tiletune.core.addresses import is_loopback
 from tiletune.core.errors import BadInput

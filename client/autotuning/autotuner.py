@@ -22,7 +22,7 @@ from tiletune.client.autotuning.torch_compile import is_tracing, selector
 from tiletune.client.autotuning.workloads import check_workload
 from tiletune.client.device import probe
 from tiletune.client.registry import register_decorated
-from tiletune.compat import dynamo
+from tiletune.compat import dynamo_patch
 from tiletune.compat.errors import is_refusal
 from tiletune.core.errors import BadInput
 
@@ -121,7 +121,7 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
 
     @property
     def perf_model(self) -> Any:
-        dynamo.mend_if_in_use()  # Dynamo reads this just before it prunes, and may be imported after us.
+        dynamo_patch.mend_if_in_use()  # Dynamo reads this just before it prunes, and may be imported after us.
         return None
 
     @perf_model.setter

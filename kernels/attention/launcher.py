@@ -4,13 +4,13 @@ import math
 
 import torch
 
-from tiletune.client.device import interpreting
+from tiletune.compat.direct_launch import launcher_for
+from tiletune.compat.environment import interpreting
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
 from tiletune.kernels.attention.kernel import attend, clear_margins
 from tiletune.kernels.attention.keys import key_sources
 from tiletune.kernels.attention.request import Request
-from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.schedulers import Schedule, make_schedule
 from tiletune.kernels.schedulers.schedule import remembered_schedule
 from tiletune.kernels.shared.descriptors import has_tma

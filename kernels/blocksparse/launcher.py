@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from tiletune.client.device import interpreting
+from tiletune.compat.direct_launch import launcher_for
+from tiletune.compat.environment import interpreting
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
 from tiletune.kernels.blocksparse.dense_result import band_product, row_product
 from tiletune.kernels.blocksparse.plan import Plan, output_shape
 from tiletune.kernels.blocksparse.sparse_result import sampled_product
 from tiletune.kernels.blocksparse.tables import TASK_SIZE, Walk
-from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.schedulers.schedule import remembered_schedule
 from tiletune.kernels.shared.descriptors import has_tma, source_of
 

@@ -1,5 +1,7 @@
 """Functions to call inside Triton kernels, with the parameters of their namesakes in TorchInductor."""
 
+from tiletune.compat.builtins import triton_builtin
+from tiletune.compat.drivers import get_backend_options, set_driver_to_cpu, set_driver_to_gpu
 from tiletune.kernels.helpers.arithmetic import (
     div_floor_integer,
     exp,
@@ -13,9 +15,8 @@ from tiletune.kernels.helpers.arithmetic import (
     remainder_integer,
 )
 from tiletune.kernels.helpers.assertions import device_assert_then
-from tiletune.kernels.helpers.backends import get_backend_options, set_driver_to_cpu, set_driver_to_gpu
 from tiletune.kernels.helpers.bits import frexp, pack_value_flag, unpack_flag, unpack_value
-from tiletune.kernels.helpers.compile_time import constexpr_next_power_of_2, if_mask, triton_builtin
+from tiletune.kernels.helpers.compile_time import constexpr_next_power_of_2, if_mask
 from tiletune.kernels.helpers.reductions import any, max2, max_with_index, min2, min_with_index, prod, select_one
 from tiletune.kernels.helpers.scan import exclusive_scan_decoupled_lookback, exclusive_scan_decoupled_lookback_64
 from tiletune.kernels.helpers.searching import bucketize_binary_search

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tiletune.kernels.helpers.compile_time import interpreted, unsigned_like
+from tiletune.compat.builtins import interpreted
+from tiletune.kernels.helpers.compile_time import unsigned_like
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 

@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tiletune.kernels.helpers.compile_time import interpreted, triton_builtin
+from tiletune.compat.builtins import interpreted, triton_builtin
 
 
 @triton_builtin

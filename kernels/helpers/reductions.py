@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tiletune.compat.builtins import interpreted
 from tiletune.kernels.helpers.arithmetic import (
     comparable,
     computable,
@@ -11,7 +12,7 @@ from tiletune.kernels.helpers.arithmetic import (
     minimum,
     minimum_with_index,
 )
-from tiletune.kernels.helpers.compile_time import axis_from_front, interpreted, unsigned_like
+from tiletune.kernels.helpers.compile_time import axis_from_front, unsigned_like
 
 
 @triton.jit

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
+from tiletune.compat.builtins import interpreted
 from tiletune.kernels.helpers.arithmetic import comparable
-from tiletune.kernels.helpers.compile_time import interpreted, unsigned_like
+from tiletune.kernels.helpers.compile_time import unsigned_like
 
 
 @triton.constexpr_function

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda, hip
 
+from tiletune.compat.builtins import interpreted, triton_builtin
 from tiletune.kernels.helpers.assertions import require
-from tiletune.kernels.helpers.compile_time import interpreted, triton_builtin
 
 # A time, as the rate of polls depends on how many programs wait.
 _PATIENCE_NS = tl.constexpr(30 * 10**9)

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from tiletune.compat.direct_launch import launcher_for
 from tiletune.core.sizes import ceil_div, power_of_two_from
 from tiletune.kernels import helpers
-from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.routing.picks import live_tokens, locate, pick_experts
 from tiletune.kernels.routing.request import Request
 from tiletune.kernels.shared.floats import round_to

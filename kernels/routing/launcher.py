@@ -2,9 +2,9 @@
 
 import torch
 
+from tiletune.compat.direct_launch import Launcher, launcher_for
 from tiletune.core.sizes import ceil_div, power_of_two_from
 from tiletune.core.values import Config
-from tiletune.kernels.launching import Launcher, launcher_for
 from tiletune.kernels.routing import kernel
 from tiletune.kernels.routing.counts import scan_counts
 from tiletune.kernels.routing.outputs import HEIGHTS, Outputs, allocate, allocate_tables

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tiletune.kernels.launching import launcher_for
+from tiletune.compat.direct_launch import launcher_for
 from tiletune.kernels.shared.arguments import on_device_of
 from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
 

@@ -6,7 +6,7 @@ import operator
 import torch
 
 from tiletune.client import Axis
-from tiletune.client.device import interpreting
+from tiletune.compat.environment import interpreting
 
 DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}

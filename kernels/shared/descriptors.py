@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tiletune.client.device import interpreting
-from tiletune.kernels.launching import launcher_for
-from tiletune.kernels.shared.hardware import HOPPER
+from tiletune.compat.direct_launch import HOPPER, launcher_for
+from tiletune.compat.environment import interpreting
 from tiletune.kernels.shared.tile_io import DESCRIPTOR, DESCRIPTOR_OF_TRANSPOSE, POINTER
 
 _ALIGNMENT = 16

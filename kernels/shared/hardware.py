@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-HOPPER = tl.constexpr(90)
+from tiletune.compat.direct_launch import HOPPER
 
 
 @triton.jit

@@ -2,9 +2,9 @@
 
 import torch
 
+from tiletune.compat.direct_launch import launcher_for
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
-from tiletune.kernels.launching import launcher_for
 from tiletune.kernels.swiglu.kernel import swiglu_backward, swiglu_forward
 from tiletune.kernels.swiglu.precision import FORMAT_NAMES
 from tiletune.kernels.swiglu.request import Request

@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.compiler import CompiledKernel
 
 from benchmarks.calls import recorded_launches
-from tiletune.kernels.launching import Launcher
+from tiletune.compat.direct_launch import Launcher
 from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
 
 

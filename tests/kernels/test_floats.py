@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tests.kernels.common import FP8
-from tiletune.kernels.launching import launcher_for
+from tiletune.compat.direct_launch import launcher_for
 from tiletune.kernels.shared.floats import narrow, widen_pairs
 from tiletune.kernels.swiglu.precision import FORMAT_NAMES
 

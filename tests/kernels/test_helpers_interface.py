@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 from tests.kernels.test_compile import run_uninterpreted
+from tiletune.compat import drivers as backends
 from tiletune.kernels import helpers
-from tiletune.kernels.helpers import backends
 
 pytestmark = pytest.mark.oldest_triton
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.products import BANDS, PERSISTENT, ROWS, SAMPLED, WIDE, Product, assert_matches, plainly
 from tests.kernels.sequences import TMA, bounds_of, operands
-from tiletune.kernels import launching
+from tiletune.compat import direct_launch
 from tiletune.kernels.attention import attention
 from tiletune.kernels.schedulers import KINDS, schedule, trace
 from tiletune.kernels.schedulers.tracing import record_items
@@ -16,13 +16,13 @@ L2_BYTES, MULTIPROCESSORS = 2**17, 2
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch's programs and named arguments, on a device so small that the schedules differ."""
-    seen, launch = [], launching.Launcher.__call__
+    seen, launch = [], direct_launch.Launcher.__call__
 
     def recording(self, kernel, programs, arguments, *others):
         seen.append((programs, dict(zip(kernel.arg_names, arguments, strict=False))))
         launch(self, kernel, programs, arguments, *others)
 
-    monkeypatch.setattr(launching.Launcher, "__call__", recording)
+    monkeypatch.setattr(direct_launch.Launcher, "__call__", recording)
     monkeypatch.setattr(schedule, "_facts", lambda device: (MULTIPROCESSORS, L2_BYTES))
     schedule.remembered_schedule.cache_clear()
     yield seen

@@ -1,14 +1,19 @@
-"""Launches a Triton kernel with less host time than `kernel[grid](...)`, by remembering the binary that it chose."""
+"""Launches a Triton kernel with less host time than `kernel[grid](...)`, by remembering the binary that it chose.
+
+The built-in kernels' build hashes cover this code, names included, so an edit here ends their exact winners.
+"""
 
 import functools
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 from triton.runtime import jit
 
-from tiletune.client.device import interpreting
-from tiletune.kernels.shared.hardware import HOPPER
+from tiletune.compat.environment import interpreting
+
+HOPPER = tl.constexpr(90)
 
 # Calling a binary is not a public interface of Triton, so later versions get the ordinary launch.
 NEWEST_KNOWN_TRITON = (3, 9)
