@@ -52,7 +52,7 @@ class Choices:
         self.current_gpu: Callable[[], int] | None = None
         self._libraries = {library.url: library} if library else {}
         self._shelves: dict[Bucket, DeviceWinners] = {}
-        self._refusals: dict[Bucket, dict[str, str]] = earlier._refusals if earlier else {}
+        self._refusals: dict[Bucket, dict[str, str]] = earlier._refusals if earlier else {}  # noqa: SLF001
         self._has_warned = False
 
     @property

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+# The method itself, as every eager call of an operator asks this.
+is_zero_tensor = torch.Tensor._is_zerotensor
+
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that it is a view of, else itself."""

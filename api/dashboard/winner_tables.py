@@ -129,7 +129,7 @@ class Standings:
                     groups[kernel, winner.problem.device].setdefault(build, []).append(winner)
         self._all: dict[tuple[str, Device], Standing] = {}
         for (kernel, device), group in groups.items():
-            spec, old = self.specs[kernel], earlier and earlier._all.get((kernel, device))
+            spec, old = self.specs[kernel], earlier and earlier._all.get((kernel, device))  # noqa: SLF001
             is_same = old and (old.spec, old.groups) == (spec, group)
             self._all[kernel, device] = old if old and is_same else Standing(spec, device, group)
 

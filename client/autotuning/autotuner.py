@@ -1,15 +1,9 @@
 """The object that `autotune` returns. It is one of Triton's autotuners, as torch and libraries expect."""
 
 import inspect
-import sys
 from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any, TypeVar
-
-import torch
-from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import AutotunerError
-from triton.runtime.jit import KernelInterface
 
 from tiletune.client import hooks, runtime
 from tiletune.client.autotuning import space
@@ -18,11 +12,13 @@ from tiletune.client.autotuning.kernel import AutotunedKernel, AutotuneOptions
 from tiletune.client.autotuning.keys import Keys
 from tiletune.client.autotuning.launch import Launch
 from tiletune.client.autotuning.serving import Candidates
-from tiletune.client.autotuning.torch_compile import is_tracing, selector
+from tiletune.client.autotuning.torch_compile import selector
 from tiletune.client.autotuning.workloads import check_workload
 from tiletune.client.device import probe
 from tiletune.client.registry import register_decorated
 from tiletune.compat import dynamo_patch
+from tiletune.compat.autotuner import Autotuner, AutotunerError, warm_up
+from tiletune.compat.dynamo import is_tracing, untraced
 from tiletune.compat.errors import is_refusal
 from tiletune.core.errors import BadInput
 
@@ -146,7 +142,7 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Compiles the served config alone."""
-        return [KernelInterface.warmup(self, *args, **kwargs)]
+        return [warm_up(self, *args, **kwargs)]
 
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -197,8 +193,8 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
         return options  # type: ignore[no-any-return]
 
     def _settle_and_run(self, *call: Any) -> Any:
-        # After a graph break, Dynamo would compile each function of the lookup. Asking it not to imports it.
-        return (torch.compiler.disable(self._settle) if "torch._dynamo" in sys.modules else self._settle)(*call)
+        # After a graph break, Dynamo would compile each function of the lookup.
+        return untraced(self._settle)(*call)
 
     def _settle(self, args: tuple[Any, ...], passed: dict[str, Any], grid: Any, warmup: bool) -> Any:
         if self.declaration.is_outdated(self._inner):

@@ -6,15 +6,11 @@ Programs rely on both halves of that, so a launch here does the same although it
 from collections.abc import Hashable
 from typing import Any
 
-import triton
-
 from tiletune.client import runtime
 from tiletune.client.autotuning.keys import identity
 from tiletune.client.autotuning.launch import Launch
 from tiletune.client.device import is_capturing
-from tiletune.core.records import Build
-
-_TIMES_A_LONE_CONFIG = Build(triton.__version__, "").version < (3, 8)
+from tiletune.compat.autotuner import TIMES_A_LONE_CONFIG
 
 
 class FirstLaunches(dict[Any, Any]):
@@ -32,7 +28,7 @@ class FirstLaunches(dict[Any, Any]):
         """Whether Triton would time this launch."""
         if len(launch.kernel.autotuner.configs) < 2 or _key_of(launch) in self._seen or is_capturing():
             return False
-        return _TIMES_A_LONE_CONFIG or len(launch.modelled) > 1
+        return TIMES_A_LONE_CONFIG or len(launch.modelled) > 1
 
     def note(self, launch: Launch) -> None:
         if len(launch.kernel.autotuner.configs) > 1:

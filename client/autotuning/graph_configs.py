@@ -16,7 +16,9 @@ from tiletune.client.autotuning.launch import AllowedConfig, Launch
 from tiletune.client.autotuning.serving import Candidates
 from tiletune.client.device import probe
 from tiletune.client.fallbacks import failures_of
+from tiletune.compat import dynamo
 from tiletune.compat.errors import is_refusal
+from tiletune.compat.traced_values import depends_on_data, faked, known_value, without_dispatch_modes
 
 
 class Pick(NamedTuple):
@@ -31,26 +33,14 @@ class Pick(NamedTuple):
 def pick(kernel: AutotunedKernel, survivors: Sequence[Any], arguments: dict[str, Any]) -> Pick:
     if not survivors:
         raise ValueError(f"the pruning function of {kernel.name} left no config")
-    with torch.utils._python_dispatch._disable_current_modes():
+    with without_dispatch_modes():
         known = {name: known_value(value) for name, value in arguments.items()}
-        traced = known | {name: _faked(each) for name, each in arguments.items() if isinstance(each, torch.Tensor)}
+        traced = known | {name: faked(each) for name, each in arguments.items() if isinstance(each, torch.Tensor)}
         launch = Launch(kernel, (), known, survivors)
         chosen, names = _choose(launch, traced, arguments)
         config = _completed(kernel, traced, chosen.config)
         sizes = tuple((name, known[name] if name in kernel.keys else kernel.extras.axes[name](known)) for name in names)
     return Pick(next(index for index, each in enumerate(survivors) if each is chosen.config), config, sizes)
-
-
-def known_value(value: Any) -> Any:
-    """The value in the traced call, read without a guard. A tensor has no data."""
-    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return 1 if value.node.hint is None else value.node.hint  # None for a size that depends on data.
-    if isinstance(value, torch.Tensor):
-        layout = known_value(value.shape), known_value(value.stride())
-        return torch.empty_strided(*layout, dtype=value.dtype, device="meta")
-    if isinstance(value, tuple):
-        return getattr(type(value), "_make", tuple)(map(known_value, value))
-    return value
 
 
 def _choose(launch: Launch, traced: dict[str, Any], symbolic: dict[str, Any]) -> tuple[AllowedConfig, list[str]]:
@@ -87,10 +77,9 @@ def _sizes_to_keep(launch: Launch, survivor: AllowedConfig, is_tuned: bool, symb
 
 def _may_compile_again(names: Sequence[str], symbolic: dict[str, Any]) -> bool:
     """A size that depends on data cannot be guarded. Half of torch's limit is left to the program."""
-    if any(name in symbolic and symbolic[name].node.hint is None for name in names):
+    if any(name in symbolic and depends_on_data(symbolic[name]) for name in names):
         return False
-    compiled_before = getattr(torch._guards.CompileContext.current_compile_id(), "frame_compile_id", None) or 0
-    return bool(compiled_before < torch._dynamo.config.recompile_limit // 2)
+    return dynamo.times_compiled() < dynamo.recompile_limit() // 2
 
 
 def _is_dynamic(value: Any) -> bool:
@@ -111,15 +100,6 @@ def _completed(kernel: AutotunedKernel, arguments: dict[str, Any], config: Any) 
     completed = copy.copy(config)
     completed.kwargs = config.kwargs | kernel.compute(arguments | config.all_kwargs())
     return completed
-
-
-def _faked(tensor: torch.Tensor) -> torch.Tensor:
-    """With known sizes too, but heuristics may ask it for its device, or whether it needs a gradient."""
-    layout = known_value(tensor.shape), known_value(tensor.stride())
-    with torch._subclasses.FakeTensorMode():
-        return torch.empty_strided(
-            *layout, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad
-        )
 
 
 def _refusal(launch: Launch, config: Any) -> str | None:

@@ -42,16 +42,14 @@ def install(options: Mapping[str, Mapping[str, Any]] | None = None) -> list[str]
 
 
 def take_over() -> None:
-    import triton
+    from tiletune.compat.autotuner import replace_autotune
 
-    # `triton.runtime.autotuner.autotune` stays: torch.compile wraps the served config with it.
-    triton.autotune = triton.runtime.autotune = _autotune_if_possible
+    replace_autotune(_autotune_if_possible)
 
 
 def left_to_triton() -> list[str]:
-    from triton.runtime.autotuner import Autotuner
-
     from tiletune.client.autotuning.autotuner import ServingAutotuner
+    from tiletune.compat.autotuner import Autotuner
 
     kinds = tuple(_with_subclasses(Autotuner))
     autotuners = [each for each in gc.get_referrers(*kinds) if type(each) in kinds and hasattr(each, "base_fn")]
@@ -62,10 +60,10 @@ def left_to_triton() -> list[str]:
 
 
 def _autotune_if_possible(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-    from triton.runtime import autotuner
+    from tiletune.compat.autotuner import tritons_autotune
 
     def decorate(function: Any) -> Any:
-        stock = autotuner.autotune(*args, **kwargs)
+        stock = tritons_autotune(*args, **kwargs)
         name = _name_of(function)
         extras: dict[str, Any] = {
             key: value for each, given in _options.items() if is_called(name, each) for key, value in given.items()

@@ -230,7 +230,7 @@ def _module_of(function: Callable[..., Any]) -> str:
 
 def _unwrap(inner: Any) -> tuple[list[tuple[str, Callable[[Arguments], Any]]], Any]:
     """The heuristics under the decorator, outermost first, and the `triton.jit` function under them."""
-    from triton.runtime.autotuner import Heuristics
+    from tiletune.compat.autotuner import Heuristics
 
     heuristics = []
     while type(inner) is Heuristics:

@@ -1,7 +1,6 @@
 """One call of a decorated kernel: its shape, and the configs that it may be launched with."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from tiletune.client.autotuning.kernel import Arguments, AutotunedKernel
@@ -60,13 +59,11 @@ class Launch:
         return ordered
 
     def _prune(self, configs: Sequence[Any], **left_out: None) -> Sequence[Any]:
-        from triton.runtime.autotuner import Autotuner
+        from tiletune.compat.autotuner import prune
 
-        # Triton's own rules, on a stand-in: its method reads the arguments from the object, which threads share.
         autotuner = self.kernel.autotuner
         rules = autotuner.pruning | left_out | {"configs_top_k": autotuner.configs_top_k}
-        stand_in = SimpleNamespace(configs=list(configs), nargs=dict(self._positional), **rules)
-        return list(Autotuner.prune_configs(stand_in, self.kwargs))
+        return prune(configs, self._positional, self.kwargs, rules)
 
     def _described(self, configs: Sequence[Any]) -> list[AllowedConfig]:
         return list(map(AllowedConfig, self.kernel.values_of_all(configs), configs))

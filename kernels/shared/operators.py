@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
+from tiletune.compat.tensors import is_zero_tensor
 from tiletune.core.values import Config
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -30,7 +31,7 @@ def needs_operator(tensor: torch.Tensor) -> bool:
 
     Only the dispatcher gives a lazily negated or zero tensor the memory that it stands for.
     """
-    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or tensor.is_neg() or tensor._is_zerotensor()
+    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or tensor.is_neg() or is_zero_tensor(tensor)
 
 
 def eager_function(name: str, run: Callable[..., Any], remember: Callable[..., None], differentiate: Any) -> Any:
