@@ -1,41 +1,33 @@
-"""Records as JSON, for the processes that talk to the service."""
+"""Records as JSON. msgspec reads them, and Python's `json` writes them.
+
+msgspec spells floats, accents and times differently, which would change checksums and stored digests.
+"""
 
 import dataclasses
-import functools
 import json
-import types
-import typing
 from datetime import datetime
-from enum import Enum
 from typing import Any
+
+import msgspec
 
 
 def dumps(value: object) -> bytes:
+    """Compact JSON for plain data, dataclasses and times. Raises `ValueError` for NaN and infinity."""
     return _ENCODER.encode(value).encode()
 
 
+def revive(kind: Any, data: object) -> Any:
+    """Builds a value of the annotation `kind` from parsed JSON, as in `revive(list[Job], answer)`.
+
+    Fields that a later release added are ignored. A missing field or a wrong type raises a `ValueError` that says
+    where it is.
+    """
+    return msgspec.convert(data, kind)
+
+
 def fields_of(record: Any) -> dict[str, Any]:
-    """Shallow, and so far quicker than `dataclasses.asdict`."""
+    """A dataclass's fields by name. It is shallow, and so far quicker than `dataclasses.asdict`."""
     return {name: getattr(record, name) for name in record.__dataclass_fields__}
-
-
-def revive(kind: Any, data: Any) -> Any:
-    """Builds a value of the annotation `kind` from parsed JSON. Fields that a later release added are ignored."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType and type(None) in arguments:
-        return None if data is None else revive(arguments[0], data)
-    if origin in (list, tuple):
-        return origin(revive(arguments[0], item) for item in data)
-    if origin is dict:
-        return {name: revive(arguments[1], item) for name, item in data.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{name: revive(field, data[name]) for name, field in _fields(kind).items() if name in data})
-    if kind is datetime:
-        return datetime.fromisoformat(data)
-    return kind(data) if isinstance(kind, type) and issubclass(kind, Enum) else data
-
-
-_fields = functools.cache(typing.get_type_hints)
 
 
 def _plain(value: object) -> object:

@@ -9,4 +9,4 @@ python=${PYTHON:-python3}
 rm -rf .wheels
 "$python" -m pip download --quiet --only-binary=:all: --dest .wheels \
   --python-version "${GPU_PYTHON_VERSION:-3.12}" --platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 \
-  alembic cloudpickle fastapi prometheus-client sqlalchemy uvicorn filecheck "$@"
+  alembic clevercsv cloudpickle fastapi msgspec prometheus-client sqlalchemy tenacity uvicorn filecheck "$@"

@@ -69,8 +69,8 @@ def tune_suites(tunable: Tunable, db: str, file: Path) -> None:
 def combine(old: Archive, new: Archive, specs: list[KernelSpec]) -> Archive:
     if new.withdrawn or any(winner.pinned or winner.disturbed for winner in new.snapshot.winners):
         sys.exit("The database has pins, withdrawn runs or disturbed winners. Tune again on an idle GPU.")
-    names, dossiers = {spec.name for spec in specs}, list(new.dossiers)
-    retuned = {(dossier.problem.kernel, dossier.problem.device) for dossier in dossiers}
+    names, histories = {spec.name for spec in specs}, list(new.histories)
+    retuned = {(history.problem.kernel, history.problem.device) for history in histories}
 
     def is_kept(problem: Problem, source: Archive) -> bool:
         return (
@@ -79,16 +79,16 @@ def combine(old: Archive, new: Archive, specs: list[KernelSpec]) -> Archive:
             and (source is new or (problem.kernel, problem.device) not in retuned)
         )
 
-    new = dataclasses.replace(new, dossiers=dossiers)
-    kept = [dossier for each in (old, new) for dossier in each.dossiers if is_kept(dossier.problem, each)]
+    new = dataclasses.replace(new, histories=histories)
+    kept = [history for each in (old, new) for history in each.histories if is_kept(history.problem, each)]
     winners = [winner for each in (old, new) for winner in each.snapshot.winners if is_kept(winner.problem, each)]
     faults = [fault for each in (old, new) for fault in each.snapshot.faults if is_kept(fault.problem, each)]
-    used = {entry.run for dossier in kept for entry in dossier.entries}
+    used = {entry.run for history in kept for entry in history.trials}
     runs = {run.id: run for each in (old, new) for run in each.runs if run.id in used}
     return Archive(
         snapshots.Snapshot(specs, [dataclasses.replace(winner, shipped=True) for winner in winners], None, faults),
         [dataclasses.replace(run, host=SHIPPED_HOST, card="not recorded") for run in runs.values()],
-        dossiers=kept,
+        histories=kept,
     )
 
 

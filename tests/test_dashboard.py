@@ -234,7 +234,7 @@ def test_shipped_and_imported_results_say_where_they_come_from(http, store):
         assert [(row["old_recorded_elsewhere"], row["new_recorded_elsewhere"]) for row in compared] == [
             ("true", "false")
         ]
-        tune(store, snapshots.shipped_archive().dossiers[0].problem, {"BLOCK": 2}, 2.0, 3.0)
+        tune(store, snapshots.shipped_archive().histories[0].problem, {"BLOCK": 2}, 2.0, 3.0)
         assert "partly recorded elsewhere" in text(read(fresh, "/shape?id=1").select_one("#heat"))
         (link,) = read(fresh, f"/kernel?name=swiglu&device={H100.name}").select("#winners td a")
         page = read(fresh, "/" + link["href"])

@@ -84,7 +84,7 @@ def test_answers_name_their_check_and_borrow_only_along_a_ranged_axis(http):
 
 def test_a_program_decodes_only_the_winners_of_its_key(library):
     sheet = LazySnapshot(snapshots.encode(library.view().snapshot(H200)))
-    assert [winner.problem.shape["K"] for winner in sheet.winners(UP.name, {"K": 9.0}, ["K"])] == [9]
+    assert [winner.problem.shape["K"] for winner in sheet.winners(UP.name, {"K": 9.0})] == [9]
 
 
 def test_equal_keys_share_one_winner_and_one_miss(store):
@@ -124,7 +124,7 @@ def test_an_import_keeps_every_key_and_check(either_database, store, library, fo
     assert exported(store, form) == content
     checks = {(winner.problem.kernel, winner.checked_against) for winner in store.view().winners}
     assert checks == {(UP.name, "default"), (LONG.name, "default"), (BARE.name, "reference")}
-    with pytest.raises(BadInput, match="checked_against must be"):
+    with pytest.raises(BadInput, match=r"'luck' - at .*checked_against"):
         merged(store, unsealed(content).replace(b'against":"default"', b'against":"luck"'))
 
 

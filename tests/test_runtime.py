@@ -433,7 +433,7 @@ def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tun
     whole, wanted = WinnerIndex([spec], by_slot.values(), faults), problem(**asked)
     for variant in (content, json.dumps(json.loads(content), indent=1).encode()):
         shelf = DeviceWinners([sources.Source("file", [sheet := LazySnapshot(variant)])])
-        assert bool(sheet.head.winners) == (bool(tuned) and variant is not content)
+        assert sheet.is_intact == (variant is content)
         build = shelf.build(spec, wanted.device, None, None)
         assert build == whole.build("swiglu", wanted.device)
         expected = whole.ranking("swiglu", wanted.shape, wanted.device)

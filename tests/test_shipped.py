@@ -37,8 +37,8 @@ def test_they_are_small_come_from_gpu_trials_and_agree_with_each_other():
     assert (content.snapshot, snapshots.is_intact(snapshots.SHIPPED_PATH.read_bytes())) == (snapshots.shipped(), True)
     assert {(run.host, winner.shipped) for run in content.runs for winner in WINNERS} == {(SHIPPED_HOST, True)}
     for winner in WINNERS:
-        (dossier,) = (each for each in content.dossiers if each.problem == winner.problem)
-        finalists = (entry.trial for entry in dossier.entries if entry.finals == dossier.crowned_by)
+        (history,) = (each for each in content.histories if each.problem == winner.problem)
+        finalists = (entry.trial for entry in history.trials if entry.finals == history.winning_finals)
         assert (winner.config, winner.time_us, "graph") in [(t.config, t.time_us, t.method) for t in finalists]
 
 

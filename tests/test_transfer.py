@@ -172,8 +172,8 @@ DAMAGE = [
     (b'"format":1', b'"format":2', "format 2 is unknown"),
     (b'"checksum"', b'"checksum', "not a tiletune snapshot"),
     (b'"time_us":2.0', b'"time_us":-2.0', "no duration"),
-    (b'"time_us":2.0', b'"time_us":null', "None is no duration"),
-    (b'"time_us":2.0', b'"time":2.0', "'time_us' is missing"),
+    (b'"time_us":2.0', b'"time_us":null', r"got `null` - at `\$.winners\[\d\].time_us`"),
+    (b'"time_us":2.0', b'"time":2.0', "missing required field `time_us`"),
     (b'"samples_us":[4.0,6.0]', b'"samples_us":[4.0,NaN]', "not between"),
     (b'"samples_us":[4.0,6.0]', b'"samples_us":[]', "must have samples"),
     (b'"samples_us":[3.0,3.0,3.0]', b'"samples_us":[3.0]', "one sample per round"),
@@ -184,7 +184,11 @@ DAMAGE = [
     (b'{"kernel":"swiglu"', b'{"kernel":"gelu"', "does not list that kernel"),
     (b'"arch":"sm_90"', b'"arch":null', "arch"),
     (b'"config":{"BLOCK":5', b'"config":{"BLOCK":[5]', "'BLOCK' of a config"),
-    (b'+00:00"', b'"', "has no zone"),
+    (b'+00:00"', b'"', "with a timezone"),
+    (b'"created_at":"2', b'"created_at":"1', "out of range"),
+    (b'"id":"', b'"uid":"', "missing required field `id`"),
+    (b'"pinned":false', b'"pinned":"false"', "Expected `bool`"),
+    (b'"format":1', b'"format":2,"faults":0,"disputes":0', "format 2 is unknown"),
 ]
 
 

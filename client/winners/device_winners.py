@@ -93,9 +93,8 @@ class DeviceWinners:
         if (catalog := self._catalogs.get(key := (spec, *values.items()))) is None:
             catalog = WinnerIndex([spec], ())
             catalog.faults = self.faults
-            untyped = [axis.name for axis in equal if axis.kind == "any"]
             for source in self.sources:
-                winners = [winner for sheet in source.sheets for winner in sheet.winners(spec.name, values, untyped)]
+                winners = [winner for sheet in source.sheets for winner in sheet.winners(spec.name, values)]
                 for winner in sorted(winners, key=lambda w: (w.pinned, not w.shipped, w.tuned_at), reverse=True):
                     catalog.add(winner, unless_taken=True)
             if len(self._catalogs) >= _MOST_REMEMBERED:

@@ -1,6 +1,6 @@
-"""The file that carries winners, and perhaps trials, from a store to programs and other stores. Start at `format1`."""
+"""The file that carries winners, and perhaps trials, from a store to programs and other stores. Start at `contents`."""
 
-from tiletune.core.snapshots.format1 import (
+from tiletune.core.snapshots.contents import (
     SHIPPED_PATH,
     SHIPPED_TRIALS_PATH,
     Archive,

@@ -1,89 +1,56 @@
-"""A snapshot whose winners are decoded only as lookups reach them. Decoding thousands would stall a launch."""
+"""A snapshot that makes a `Winner` only when a lookup reaches it. Making thousands would stall a launch."""
 
-import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from tiletune.core import codec
 from tiletune.core.records import Winner
-from tiletune.core.snapshots import read, write
+from tiletune.core.snapshots import format1, read, write
 from tiletune.core.values import Scalar
-
-_WINNERS, _FAULTS, _RUNS = b',"winners":[', b'],"faults":[', b'],"runs":['
-_DEVICE, _CONFIG = b',"device":{', b',"config":{'
-_TUNED_AT = b',"tuned_at":"'
-_SHIPPED = b',"shipped":true'
 
 
 class LazySnapshot:
-    """Only an intact checksum vouches for the layout, and for lines not yet read. Other content is decoded at once."""
+    """Raises `BadInput` if the content is no snapshot. Any thread may use it."""
 
     def __init__(self, content: bytes) -> None:
-        self._lines: Sequence[bytes] = ()
         self.is_intact = write.is_intact(content)
-        if self.is_intact and (parts := _split(content)):
-            self._lines, content = parts
-        self.head = read.decode(content)
-        """Everything but the winners that are left for later."""
-        self._by_kernel: dict[str, list[bytes]] = {}
-        self._decoded: dict[bytes, Winner] = {}
+        file = read.parse(format1.SnapshotFile, content, self.is_intact)
+        self.head = read.without_winners(file)
+        """Everything but the winners."""
+        self._records = file.winners
+        self._by_kernel: dict[str, list[format1.WinnerRecord]] = {}
+        self._made: dict[int, Winner] = {}
+        # Only an intact checksum vouches for the values that are checked when a winner is made.
+        if not self.is_intact:
+            self._make(self._records)
 
-    def winners(self, kernel: str, values: Mapping[str, Scalar], untyped: Collection[str] = ()) -> list[Winner]:
-        """At least those whose shapes have these values, or lack the axis. `untyped` names the axes of kind `any`."""
-        lines = self._lines_of(kernel)
+    def winners(self, kernel: str, values: Mapping[str, Scalar]) -> list[Winner]:
+        """Those whose shapes have these values, or lack the axis."""
+        records = self._records_of(kernel)
         for name, value in values.items():
-            key = codec.dumps(name) + b":"
-            if name in untyped and len(pairs := [key + each for each in _spellings(value)]) > 1:
-                lines = [line for line in lines if key not in line or any(map(line.__contains__, pairs))]
-            # A whole number may stand in a shape as 2 or as 2.0.
-            elif not isinstance(value, float):
-                pair = key + codec.dumps(value)
-                lines = [line for line in lines if pair in line or key not in line]
-        return [*(winner for winner in self.head.winners if winner.problem.kernel == kernel), *map(self._decode, lines)]
+            records = [record for record in records if record.shape.get(name, value) == value]
+        return self._make(records)
 
     def latest(self, kernel: str) -> list[Winner]:
-        """At least the last-tuned winner of each device and build, of the shipped ones and of the others."""
-        last: dict[object, tuple[bytes, bytes]] = {}
-        for line in self._lines_of(kernel):
-            ending = line[line.rfind(_TUNED_AT) :]
-            group = line[line.find(_DEVICE) : line.rfind(_CONFIG)], _SHIPPED in ending
-            if group not in last or ending > last[group][0]:
-                last[group] = ending, line
-        decoded = (self._decode(line) for _, line in last.values())
-        return [*(winner for winner in self.head.winners if winner.problem.kernel == kernel), *decoded]
+        """The last-tuned winner of each device and build, of the shipped ones and of the others."""
+        last: dict[object, format1.WinnerRecord] = {}
+        for record in self._records_of(kernel):
+            group = record.device, record.build, record.shipped
+            if record.tuned_at > last.setdefault(group, record).tuned_at:
+                last[group] = record
+        return self._make(last.values())
 
     def count(self, kernel: str) -> int:
-        return len(self._lines_of(kernel)) + sum(winner.problem.kernel == kernel for winner in self.head.winners)
+        return len(self._records_of(kernel))
 
     def holds(self, winner: Winner) -> bool:
-        return any(winner is own for own in (*self.head.winners, *list(self._decoded.values())))
+        """Whether this very object came from here."""
+        return any(winner is own for own in list(self._made.values()))
 
-    def _lines_of(self, kernel: str) -> list[bytes]:
+    def _records_of(self, kernel: str) -> list[format1.WinnerRecord]:
         if kernel not in self._by_kernel:
-            start = b'{"kernel":%s,' % codec.dumps(kernel)
-            self._by_kernel[kernel] = [line for line in self._lines if line.startswith(start)]
+            self._by_kernel[kernel] = [record for record in self._records if record.kernel == kernel]
         return self._by_kernel[kernel]
 
-    def _decode(self, line: bytes) -> Winner:
-        return self._decoded.get(line) or self._decoded.setdefault(line, read.decode_winner(line))
-
-
-def _spellings(value: Scalar) -> set[bytes]:
-    """Of all the values that equal this one."""
-    if not isinstance(value, int | float):
-        return {codec.dumps(value)}
-    return {codec.dumps(each) for each in (int(value), float(value), bool(value), -0.0) if each == value}
-
-
-def _split(content: bytes) -> tuple[list[bytes], bytes] | None:
-    """The winners' lines, and the rest without any trials. None if a later release laid them out otherwise."""
-    head, _, rest = content.partition(_WINNERS)
-    winners, found, tail = rest.partition(_FAULTS)
-    lines = winners[1:].split(b",\n") if winners else []
-    if not found or winners.count(b'\n{"kernel":') != len(lines):
-        return None
-    try:
-        json.loads(lines[-1] if lines else "0")
-    except (ValueError, RecursionError):
-        return None
-    faults, has_trials, _ = tail.partition(_RUNS)
-    return lines, head + _WINNERS + _FAULTS + faults + (b"]}" if has_trials else b"")
+    def _make(self, records: Iterable[format1.WinnerRecord]) -> list[Winner]:
+        made = self._made
+        with read.refusing_nonsense():
+            return [made.get(id(record)) or made.setdefault(id(record), record.to_winner()) for record in records]

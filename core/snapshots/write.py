@@ -6,7 +6,8 @@ from typing import Any
 
 from tiletune.core import codec
 from tiletune.core.records import Fault, Status, Winner
-from tiletune.core.snapshots.format1 import FORMAT, Archive, ArchivedTrial, Snapshot
+from tiletune.core.snapshots.contents import Archive, ArchivedTrial, Snapshot
+from tiletune.core.snapshots.format1 import FORMAT
 
 _LINES_PER_PIECE = 1000
 _ENDING = b',\n"checksum":"%08x"}\n'
@@ -18,6 +19,7 @@ def encode(snapshot: Snapshot) -> bytes:
 
 
 def pieces(snapshot: Snapshot, appendix: Iterable[bytes] = ()) -> Iterator[bytes]:
+    """The bytes of `encode`, a part at a time. `appendix` holds more fields, which the checksum covers too."""
     checksum = 0
     for piece in _body(snapshot, appendix):
         checksum = zlib.crc32(piece, checksum)
@@ -70,9 +72,9 @@ def _appendix(archive: Archive) -> Iterator[bytes]:
     runs = sorted(archive.runs, key=lambda run: run.id)
     yield b',"runs":[' + _lines(codec.fields_of(run) | {"withdrawn": run.id in archive.withdrawn} for run in runs)
     yield b'],"problems":['
-    for number, dossier in enumerate(archive.dossiers):
-        head = codec.fields_of(dossier.problem) | {"crowned_by": dossier.crowned_by, "finals": list(dossier.finals)}
-        trials = _lines(map(_entry_to_json, dossier.entries))
+    for number, history in enumerate(archive.histories):
+        head = codec.fields_of(history.problem) | {"crowned_by": history.winning_finals, "finals": list(history.finals)}
+        trials = _lines(map(_trial_fields, history.trials))
         yield b'%s\n%s,"trials":[%s]}' % (b"," if number else b"", codec.dumps(head).removesuffix(b"}"), trials)
     yield b"]"
 
@@ -81,6 +83,6 @@ def _lines(records: Iterable[object]) -> bytes:
     return b",".join(b"\n" + codec.dumps(record) for record in records)
 
 
-def _entry_to_json(entry: ArchivedTrial) -> dict[str, Any]:
-    fields = entry._asdict()
+def _trial_fields(archived: ArchivedTrial) -> dict[str, Any]:
+    fields = archived._asdict()
     return codec.fields_of(fields.pop("trial")) | fields

@@ -33,7 +33,7 @@ class Selection(NamedTuple):
 
 
 def archive(session: Session, selection: Selection, with_trials: bool) -> Archive:
-    """Its dossiers are read as they are used, so they need the session."""
+    """Its histories are read as they are used, so they need the session."""
     selection = _with_full_name(session, selection)
     conditions, everything = _conditions(session, selection), changes.since(session, None)
     records = [
@@ -56,7 +56,7 @@ def archive(session: Session, selection: Selection, with_trials: bool) -> Archiv
     used = select(TrialRow.run_id).join(ProblemRow).where(*conditions)
     runs = session.scalars(select(RunRow).where(RunRow.id.in_(used))).all()
     withdrawn = frozenset(run.id for run in runs if run.withdrawn)
-    return Archive(content, list(map(rows.to_run, runs)), withdrawn, (_dossier(session, row) for row in problems))
+    return Archive(content, list(map(rows.to_run, runs)), withdrawn, (_history(session, row) for row in problems))
 
 
 def trials_csv(session: Session, selection: Selection) -> Iterator[bytes]:
@@ -122,19 +122,19 @@ def _trials(session: Session, problem: ProblemRow) -> Sequence[Any]:
     return session.connection().execute(query).all()
 
 
-def _dossier(session: Session, problem: ProblemRow) -> ProblemHistory:
+def _history(session: Session, problem: ProblemRow) -> ProblemHistory:
     trials = _trials(session, problem)
     stored = {row.id: row for row in session.scalars(select(FinalsRow).filter_by(problem_id=problem.id))}
-    draws = {
+    headers = {
         row.id: FinalsHeader(row.uid, json.loads(row.default_config), json.loads(row.incumbent_config or "null"))
         for row in (stored[trial.finals_id] for trial in trials if trial.finals_id is not None)
     }
-    uids: dict[int | None, str] = {number: draw.id for number, draw in draws.items()}
-    entries = [
+    uids: dict[int | None, str] = {number: header.id for number, header in headers.items()}
+    archived = [
         ArchivedTrial(rows.to_trial(row), row.run_id, uids.get(row.finals_id), row.created_at, row.late)
         for row in trials
     ]
     current_winner = select(WinnerRow.finals_id).filter_by(slot=problem.slot, problem_id=problem.id, retired_at=None)
     return ProblemHistory(
-        rows.to_problem(problem), list(draws.values()), entries, uids.get(session.scalar(current_winner))
+        rows.to_problem(problem), list(headers.values()), archived, uids.get(session.scalar(current_winner))
     )

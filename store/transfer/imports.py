@@ -47,19 +47,19 @@ class Imported:
 
 def merge(database: Database, archive: Archive) -> Imported:
     """Faults go in first, so that stopping halfway serves nothing that the whole file would bar."""
-    content, dossiers = archive.snapshot, list(archive.dossiers)
+    content, histories = archive.snapshot, list(archive.histories)
     with database.writing() as session:
         for spec in content.kernels:
             specs.widen(session, spec)
         known = {spec.name: specs.registered(session, spec.name) for spec in content.kernels}
-        merger = _Merger(known, dossiers, rows.digest(*map(_uid, content.winners)))
-        for problem in (*(each.problem for each in content.records), *(each.problem for each in dossiers)):
+        merger = _Merger(known, histories, rows.digest(*map(_uid, content.winners)))
+        for problem in (*(each.problem for each in content.records), *(each.problem for each in histories)):
             merger.check(problem)
         withdrawn = sum(_add_run(session, run, run.id in archive.withdrawn) for run in archive.runs)
     new_faults = _in_turns(database, merger.add_fault, content.faults)
-    trials = _in_turns(database, merger.add_dossier, dossiers)
-    seated = _in_turns(database, merger.add_winner, sorted(content.winners, key=lambda winner: winner.tuned_at))
-    return Imported(seated, trials, new_faults, len(content.winners) - seated, withdrawn)
+    trials = _in_turns(database, merger.add_history, histories)
+    adopted = _in_turns(database, merger.add_winner, sorted(content.winners, key=lambda winner: winner.tuned_at))
+    return Imported(adopted, trials, new_faults, len(content.winners) - adopted, withdrawn)
 
 
 def _add_run(session: Session, run: Run, is_withdrawn: bool) -> bool:
@@ -85,9 +85,9 @@ def _in_turns(database: Database, add: Callable[[Session, Item], int], items: It
 
 
 class _Merger:
-    def __init__(self, known: Mapping[str, KernelSpec], dossiers: Iterable[ProblemHistory], file_id: str) -> None:
+    def __init__(self, known: Mapping[str, KernelSpec], histories: Iterable[ProblemHistory], file_id: str) -> None:
         self._file_id = file_id
-        self._specs, self._dossiers = known, {codec.dumps(dossier.problem): dossier for dossier in dossiers}
+        self._specs, self._histories = known, {codec.dumps(history.problem): history for history in histories}
 
     def check(self, problem: Problem) -> None:
         if problem.kernel not in self._specs:
@@ -108,7 +108,7 @@ class _Merger:
             is_graver = is_real or row.status != fault.status == Status.WRONG
             if row.check_hash == check if row.excused else not is_graver:
                 return 0
-        trials = (entry.trial for entry in self._dossier(fault.problem).entries)
+        trials = (entry.trial for entry in self._history(fault.problem).trials)
         failed = {trial.id for trial in trials if (trial.config, trial.status) == (fault.config, fault.status)}
         stored = select(TrialRow.uid).filter_by(problem_id=problem.id, config=config, status=fault.status)
         if failed and failed <= set(session.scalars(stored)):
@@ -118,14 +118,14 @@ class _Merger:
         winners.withdraw(session, problem.slot, [] if fault.is_made_up else [config])
         return 1
 
-    def add_dossier(self, session: Session, dossier: ProblemHistory) -> int:
-        problem, added = self._problem(session, dossier.problem), 0
-        numbers: dict[str | None, int] = {draw.id: _finals(session, problem, draw).id for draw in dossier.finals}
+    def add_history(self, session: Session, history: ProblemHistory) -> int:
+        problem, added = self._problem(session, history.problem), 0
+        numbers: dict[str | None, int] = {header.id: _finals(session, problem, header).id for header in history.finals}
         columns = {
             entry.trial.id: rows.trial_columns(entry.trial)
             | {"run_id": entry.run, "finals_id": numbers.get(entry.finals), "late": entry.late}
             | {"created_at": f"{entry.created_at.astimezone(UTC):%Y-%m-%d %H:%M:%S.%f}"}
-            for entry in dossier.entries
+            for entry in history.trials
         }
         rest = iter(columns.values())
         while batch := list(itertools.islice(rest, _TRIALS_PER_STATEMENT)):
@@ -133,17 +133,17 @@ class _Merger:
         return added
 
     def add_winner(self, session: Session, winner: Winner) -> int:
-        problem, dossier = self._problem(session, winner.problem), self._dossier(winner.problem)
-        draw = next((each for each in dossier.finals if each.id == dossier.crowned_by), None)
+        problem, history = self._problem(session, winner.problem), self._history(winner.problem)
+        header = next((each for each in history.finals if each.id == history.winning_finals), None)
         twin = winners.twin_of(session, problem, winner)
-        if winner.pinned or draw is None:
+        if winner.pinned or header is None:
             if twin is not None or not winners.outranks(session, problem, winner):
                 return 0
             run = self._source_run(session, winner)
             finals = None if winner.pinned else _finals(session, problem, FinalsHeader(_uid(winner), {}, None))
         else:
-            run = session.get_one(RunRow, next(entry.run for entry in dossier.entries if entry.finals == draw.id))
-            finals = _finals(session, problem, draw)
+            run = session.get_one(RunRow, next(entry.run for entry in history.trials if entry.finals == header.id))
+            finals = _finals(session, problem, header)
             if twin is not None and twin.run.card == _NO_CARD and not (run.withdrawn or twin.run.withdrawn):
                 twin.run_id, twin.finals_id = run.id, finals.id
             if twin is not None or not winners.outranks(session, problem, winner):
@@ -152,16 +152,16 @@ class _Merger:
 
     def _source_run(self, session: Session, winner: Winner) -> RunRow:
         """The run that last checked a config. Failing that, a stand-in whose host lets an operator withdraw it."""
-        wanted, entries = (winner.config, Status.OK), self._dossier(winner.problem).entries
-        runs = [session.get_one(RunRow, e.run) for e in entries if (e.trial.config, e.trial.status) == wanted]
+        wanted, trials = (winner.config, Status.OK), self._history(winner.problem).trials
+        runs = [session.get_one(RunRow, e.run) for e in trials if (e.trial.config, e.trial.status) == wanted]
         if runs:
             return max(reversed(runs), key=lambda run: not run.withdrawn)
         host = SHIPPED_HOST if winner.shipped else "imported"
         stand_in = Run(_NO_CARD, "unknown", "unknown", "unknown", rows.digest(host, self._file_id), host)
         return rows.run_row(session, stand_in)
 
-    def _dossier(self, problem: Problem) -> ProblemHistory:
-        return self._dossiers.get(codec.dumps(problem), ProblemHistory(problem))
+    def _history(self, problem: Problem) -> ProblemHistory:
+        return self._histories.get(codec.dumps(problem), ProblemHistory(problem))
 
     def _problem(self, session: Session, problem: Problem) -> ProblemRow:
         return rows.problem_row(session, self._specs[problem.kernel], problem, may_be_outdated=True)
@@ -174,10 +174,10 @@ def _uid(winner: Winner) -> str:
     return rows.digest(codec.dumps(fields).decode())
 
 
-def _finals(session: Session, problem: ProblemRow, draw: FinalsHeader) -> FinalsRow:
-    row = session.scalar(select(FinalsRow).filter_by(uid=draw.id))
+def _finals(session: Session, problem: ProblemRow, header: FinalsHeader) -> FinalsRow:
+    row = session.scalar(select(FinalsRow).filter_by(uid=header.id))
     if row is None:
-        return rows.finals_row(session, problem, draw.id, draw.default, draw.incumbent)
+        return rows.finals_row(session, problem, header.id, header.default, header.incumbent)
     if row.problem_id != problem.id:
-        return _finals(session, problem, dataclasses.replace(draw, id=rows.digest(draw.id, problem.slot)))
+        return _finals(session, problem, dataclasses.replace(header, id=rows.digest(header.id, problem.slot)))
     return row
