@@ -27,7 +27,7 @@ if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):
     sys.modules["sitecustomize"] = importlib.util.module_from_spec(hidden)
     hidden.loader.exec_module(sys.modules["sitecustomize"])
 if importlib.util.find_spec("tiletune"):
-    from tiletune.tuner.launches import recorder
+    from tiletune.tuner.recording import recorder
 
     recorder.start(folder)
 """
