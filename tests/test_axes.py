@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from tests.records import SPECS
+from tiletune.client.kernel import unaligned_shape
 from tiletune.client.registry import find_kernel
 from tiletune.core import ceilings
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.values import spell
-from tiletune.tuner.shapes import suite_shapes, unaligned_shape
+from tiletune.tuner.shapes import suite_shapes
 
 SWIGLU, BLOCKSPARSE = SPECS["swiglu"], SPECS["blocksparse"]
 
