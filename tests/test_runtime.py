@@ -430,7 +430,8 @@ def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tun
         by_slot[place["device"], place["build"], *spec.bucket(made.problem.shape).values()] = made
     faults = [Fault(problem(**place), ALLOWED[1], Status.WRONG, "") for place in [*faulted, asked]]
     content = snapshots.encode(snapshots.Snapshot([spec], list(by_slot.values()), None, faults))
-    whole, wanted = WinnerIndex([spec], by_slot.values(), faults), problem(**asked)
+    # In the file's order: of several faults that bar a config, the first is named.
+    whole, wanted = WinnerIndex([spec], by_slot.values(), snapshots.decode(content).faults), problem(**asked)
     for variant in (content, json.dumps(json.loads(content), indent=1).encode()):
         shelf = DeviceWinners([sources.Source("file", [sheet := LazySnapshot(variant)])])
         assert sheet.is_intact == (variant is content)
