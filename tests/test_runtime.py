@@ -26,7 +26,7 @@ from tiletune.client.registry import find_kernel
 from tiletune.client.winners import disk_cache, miss_reporter, sources
 from tiletune.client.winners.device_winners import DeviceWinners
 from tiletune.client.winners.loader import WinnerLoader
-from tiletune.core import snapshots
+from tiletune.core import codec, snapshots
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.folders import cache_folder
@@ -429,6 +429,7 @@ def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tun
         made = dataclasses.replace(winner(ALLOWED[number % 3], **place), shipped=number % 4 == 0)
         by_slot[place["device"], place["build"], *spec.bucket(made.problem.shape).values()] = made
     faults = [Fault(problem(**place), ALLOWED[1], Status.WRONG, "") for place in [*faulted, asked]]
+    faults.sort(key=codec.dumps)  # As in the file, since an objection names the first fault that applies.
     content = snapshots.encode(snapshots.Snapshot([spec], list(by_slot.values()), None, faults))
     # In the file's order: of several faults that bar a config, the first is named.
     whole, wanted = WinnerIndex([spec], by_slot.values(), snapshots.decode(content).faults), problem(**asked)
