@@ -25,7 +25,7 @@ def measure(folder: Path) -> tuple[Any, list[str], list[str]]:
         if not any(_is_winner(launch, result) for result in program.tuning["results"]):
             program.faults.append(f"tiletune launched {launch}, which is no winner")
     pairs = [("triton.autotune", "tiletune, before"), ("triton.autotune", "tiletune, after")]
-    texts = [*program.describe_starts(pairs), "The aim is 10x.", *program.describe_tuning()]
+    texts = [*program.describe_starts(pairs), *program.describe_tuning()]
     return {"starts": program.starts, "tuning": program.tuning}, texts, program.faults
 
 

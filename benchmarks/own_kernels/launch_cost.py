@@ -44,7 +44,7 @@ def measure(folder: Path) -> tuple[Any, list[str], list[str]]:
         cells = [f"{middle:.2f} ({low:.2f} to {high:.2f})" for low, middle, high in added]
         rows.append((name, f"{statistics.median(samples['bare']):.2f}", *cells, f"{added[1][1] / added[0][1]:.2f}"))
     header = ("kernel", "bare, µs", "triton.autotune adds", "autotune adds", f"{CONTROL} adds", "ours / Triton's")
-    method = f"Medians of the differences within {ROUNDS} rounds of {CALLS} calls, with 95% intervals. The aim is 0.20."
+    method = f"Medians of the differences within {ROUNDS} rounds of {CALLS} calls, with 95% intervals."
     return data, [table(header, rows), method], []
 
 
