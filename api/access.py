@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tiletune.api import sessions
 from tiletune.core.addresses import is_loopback
 from tiletune.core.errors import BadInput
-from tiletune.core.limits import LARGEST_BODY
+from tiletune.core.limits import LARGEST_BODY, LARGEST_IMPORT
 
 ROLE = "tiletune.role"
 
@@ -74,8 +74,9 @@ class Access:
             return refusal
         if b"transfer-encoding" in headers:
             return JSONResponse({"detail": "send the body with a Content-Length"}, 411)
-        if int(headers.get(b"content-length", 0)) > LARGEST_BODY:
-            return JSONResponse({"detail": f"the body must be at most {LARGEST_BODY} bytes"}, 413)
+        largest = LARGEST_IMPORT if (scope["method"], scope["path"]) == ("POST", "/v1/import") else LARGEST_BODY
+        if int(headers.get(b"content-length", 0)) > largest:
+            return JSONResponse({"detail": f"the body must be at most {largest} bytes"}, 413)
         return None
 
     def _token_refusal(self, scope: Scope, headers: Mapping[bytes, bytes]) -> Response | None:

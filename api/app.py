@@ -14,12 +14,12 @@ from starlette.types import ASGIApp
 from tiletune.api import dashboard
 from tiletune.api.access import Access, Role
 from tiletune.api.dashboard.rendering import page
-from tiletune.api.routes import exports, jobs, listings, lookups, monitoring, overrides, work
+from tiletune.api.routes import exports, imports, jobs, listings, lookups, monitoring, overrides, work
 from tiletune.api.state import State
-from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError
+from tiletune.core.errors import BadInput, Denied, NotFound, QueueFull, TiletuneError, TooLarge
 from tiletune.store import Store
 
-_STATUSES = ((Denied, 403), (NotFound, 404), (QueueFull, 429), (BadInput, 422), (TiletuneError, 503))
+_STATUSES = ((Denied, 403), (NotFound, 404), (TooLarge, 413), (QueueFull, 429), (BadInput, 422), (TiletuneError, 503))
 _REFUSALS = {
     400: "The body is not JSON",
     401: "The token is missing or unknown",
@@ -55,7 +55,7 @@ def create_app(store: Store, tokens: Mapping[str, Role]) -> ASGIApp:
     app.state.tiletune, app.state.tokens = state, tokens
     for kind in (TiletuneError, RequestValidationError, RecursionError):
         app.add_exception_handler(kind, _refuse)
-    for module in (lookups, listings, exports, jobs, overrides, work, monitoring, dashboard):
+    for module in (lookups, listings, exports, imports, jobs, overrides, work, monitoring, dashboard):
         app.include_router(module.router)
     if tokens:
         schema = app.openapi()

@@ -27,6 +27,8 @@ class State:
         self.store, self.upkeep, self.snapshots = store, QueueMaintenance(store), Snapshots()
         self.view = store.view()
         self.lookups: Counter[Match] = Counter()
+        self.importing = asyncio.Lock()
+        """Imports take turns, as each holds its whole file in memory."""
         self._revision_reader = store.revision_reader()
         self._wanted, self._next_refresh = asyncio.Event(), asyncio.Event()
         self._refreshing_since = float("inf")

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
+
+import tenacity
 
 from tiletune.core import codec
 from tiletune.core.errors import BadInput, Denied, TiletuneError
@@ -39,7 +41,7 @@ class Outbox:
     def __init__(self, root: Path, deliver: Callable[[str, dict[str, Any]], Any]) -> None:
         self._root, self._deliver, self._numbers = root, deliver, itertools.count()
         self._messages: list[_Message] = []
-        self._changed, self._closed = threading.Condition(), False
+        self._changed, self._closed = threading.Condition(), threading.Event()
         try:
             self._folder, self._lock = _new_locked_folder(root)
             self.adopt_orphans()
@@ -81,7 +83,7 @@ class Outbox:
                 log.warning("%d uploads wait in %s for the next worker here", len(self._messages), self._folder)
             else:
                 _remove(self._folder)
-            self._closed = True
+            self._closed.set()
             self._changed.notify_all()
         self._lock.close()
 
@@ -97,9 +99,9 @@ class Outbox:
     def _send_all(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._messages or self._closed)
+                self._changed.wait_for(lambda: self._messages or self._closed.is_set())
                 self._changed.wait_for(self._is_urgent, GATHER_SECONDS)
-                if self._closed:
+                if self._closed.is_set():
                     return
                 batch = self._next_batch()
             self._send(batch)
@@ -120,25 +122,35 @@ class Outbox:
         return batch
 
     def _send(self, batch: list[_Message]) -> None:
-        first, pause = batch[0], 0.1
+        first = batch[0]
         trials = {"trials": [trial for each in batch for trial in each.body.get("trials", ())]} if batch[1:] else {}
-        while not self._closed:
-            try:
-                answer = self._deliver(first.route, first.body | trials)
-            except TiletuneError as error:
-                if isinstance(error, BadInput) and not isinstance(error, Denied):
-                    return self._refuse(batch, error)
-                if pause == 0.1:
-                    log.warning("%s; results are kept in %s meanwhile", error, self._folder)
-                with self._changed:
-                    self._changed.wait_for(lambda: self._closed, pause)
-                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
-            else:
-                for message in batch:
-                    self._drop(message)
-                    message.outcome.set_result(answer)
-                return None
-        return None
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_may_pass),
+            wait=tenacity.wait_exponential(multiplier=0.1, max=LONGEST_PAUSE_SECONDS),
+            sleep=cast("Callable[[float], None]", self._closed.wait),
+            before_sleep=self._warn_once,
+        )
+        for attempt in retrying:
+            if self._closed.is_set():  # Another process may have adopted the messages by now.
+                return
+            with attempt:
+                self._try_to_send(batch, first.body | trials)
+
+    def _try_to_send(self, batch: list[_Message], body: dict[str, Any]) -> None:
+        try:
+            answer = self._deliver(batch[0].route, body)
+        except BadInput as error:
+            if _may_pass(error):
+                raise
+            self._refuse(batch, error)
+        else:
+            for message in batch:
+                self._drop(message)
+                message.outcome.set_result(answer)
+
+    def _warn_once(self, state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            log.warning("%s; results are kept in %s meanwhile", state.outcome.exception(), self._folder)
 
     def _refuse(self, batch: list[_Message], error: BadInput) -> None:
         """One bad trial must not take the others of its batch along."""
@@ -162,6 +174,11 @@ class Outbox:
             kept.parent.mkdir(exist_ok=True)
             path.replace(kept)
         log.warning("an upload is set aside as %s, as %s", kept, reason)
+
+
+def _may_pass(error: BaseException) -> bool:
+    """An outage ends, and a token may be replaced; any other refusal stands."""
+    return isinstance(error, Denied) or (isinstance(error, TiletuneError) and not isinstance(error, BadInput))
 
 
 def _new_locked_folder(root: Path) -> tuple[Path, IO[str]]:

@@ -85,10 +85,10 @@ def a_worker_uploading(url: str, store: Store, seed: int) -> Iterator[None]:
             problem = Problem("swiglu", lease.shape, device, build)
             remote.history(problem), remote.hints(problem), remote.renew(lease.token)
             for _ in range(UPLOADED_TRIALS):
-                remote.add_trials(problem, RUN, [made_up_trial(chance)], token=lease.token)
+                remote.add_trials(problem, RUN, [made_up_trial(chance)], lease=lease.token)
                 time.sleep(UPLOAD_SECONDS / UPLOADED_TRIALS)
             finalists = tuple(made_up_finalist(chance, problem, 21) for _ in range(7))
-            remote.add_finals(problem, RUN, Finals(finalists, finalists[0].config), token=lease.token)
+            remote.add_finals(problem, RUN, Finals(finalists, finalists[0].config), lease=lease.token)
             remote.finish(lease.token, None)
 
     with contextlib.closing(HttpBackend(url, threading.Event())) as remote, ThreadPoolExecutor(1) as thread:

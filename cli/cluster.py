@@ -12,8 +12,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from tiletune.backends.http import check_may_upload
 from tiletune.cli.output import print_json
-from tiletune.client.winners import http
 from tiletune.core import passwords
 from tiletune.core.errors import BadInput, Unavailable
 from tiletune.core.lifetime import end_with_parent
@@ -94,7 +94,7 @@ def keep_workers(
 def _check_token(url: str) -> None:
     """Else every actor would fail on it, again and again. A service that is down is waited for by the workers."""
     with contextlib.suppress(Unavailable):
-        http.call(url, "POST", "/v1/work/renew", {"token": ""}, 10)
+        check_may_upload(url)
 
 
 def _join(ray: Any, address: str) -> None:

@@ -1,41 +1,26 @@
 """Prepares this process for the commands that run kernels."""
 
-import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tiletune.cli.output import say
+from tiletune.client.device import probe
 from tiletune.client.kernel import Kernel
 from tiletune.client.registry import load_and_hash_kernels
-from tiletune.client.winners import disk_cache
 from tiletune.compat.environment import interpreter_fault, interpreting, missing_library
-from tiletune.core import snapshots
-from tiletune.core.devices import Device
+from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.errors import BadInput
-from tiletune.core.jobs import LEASE_SECONDS
 
 if TYPE_CHECKING:
-    from tiletune.store import Store
     from tiletune.tuner.tuner import Tuner
 
 
 def require_libraries() -> None:
     if reason := missing_library():
         raise BadInput(reason)
-
-
-def open_for_writing(db: str | None, lease_seconds: float = LEASE_SECONDS, shares_faults: bool = False) -> "Store":
-    """A process that tunes `shares_faults` with the programs on this machine as it finds them."""
-    from tiletune.cli.sharing_store import SharingStore
-    from tiletune.store import Store
-
-    store = (SharingStore if shares_faults else Store)(db, lease_seconds)
-    atexit.register(store.database.close)  # Folds the write-ahead log into the database's one file.
-    store.database.check_writable()
-    return store
 
 
 def count_gpus(tuner: "Tuner") -> int:
@@ -62,27 +47,10 @@ def suite_here(suite: str, gpus: int) -> str:
     return "tiny" if suite == "starter" and not gpus else suite
 
 
-def share_winners(store: "Store", device: Device) -> None:
-    """Lets programs on this machine use the winners without a service."""
-    with store.current_view() as view:
-        disk_cache.write(device, store.database.url, snapshots.encode(view.snapshot(device)))
-
-
-def update_cache(store: "Store", also: Collection[str] = ()) -> None:
-    """For the devices whose winners programs on this machine may be reading from it, and the keys in `also`."""
-    with store.current_view() as view:
-        cached = [each for each in view.devices if each.key in also or disk_cache.holds(each, store.database.url)]
-    for device in cached:
-        share_winners(store, device)
-
-
-def winners_sharer(store: "Store") -> Callable[[Device], None]:
-    """`share_winners`, skipped while nothing has changed."""
-    shared_at: dict[Device, int] = {}
-
-    def share(device: Device) -> None:
-        if shared_at.get(device) != (revision := store.revision()):
-            share_winners(store, device)
-            shared_at[device] = revision
-
-    return share
+def local_device() -> Device:
+    """The device that programs on this machine launch on."""
+    if missing_library():
+        raise BadInput("this machine cannot run kernels, so it has no device of its own; name one with --device")
+    if (device := probe()) == INTERPRETER:
+        say("No GPU in use: answering for the device 'interpreter'.")
+    return device

@@ -1,14 +1,21 @@
 """Arguments that several commands take."""
 
+import contextlib
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import typer
 
-from tiletune.core import typed_numbers
+from tiletune.backends import open_backend
+from tiletune.core import limits, typed_numbers
+from tiletune.core.backend import Backend
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import LOOKUP_PARAMETERS, KernelSpec
+from tiletune.core.values import Config
+
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 Database = Annotated[
@@ -21,6 +28,13 @@ Database = Annotated[
 ]
 Url = Annotated[
     str | None, typer.Option(help="A service, instead of a database. Default: TILETUNE_URL. Token: TILETUNE_TOKEN.")
+]
+UrlUnlessDatabase = Annotated[
+    str | None,
+    typer.Option(
+        help="A service, instead of a database. Default: TILETUNE_URL, unless TILETUNE_DB is set. "
+        "Token: TILETUNE_TOKEN."
+    ),
 ]
 FleetDevice = Annotated[str | None, typer.Option(metavar="NAME", help="May be left out while only one is known.")]
 TritonVersion = Annotated[str | None, typer.Option(metavar="VERSION", help="The build's Triton version.")]
@@ -36,9 +50,20 @@ TRIAL_SECONDS = 120.0
 
 
 def service_url(url: str | None, db: str | None) -> str | None:
+    """The service that the options name, else the one in `TILETUNE_URL`. None means a database."""
     if url and db:
         raise BadInput("give --url or --db, not both")
     return url or (None if db else os.environ.get("TILETUNE_URL") or None)
+
+
+def service_url_unless_database(url: str | None, db: str | None) -> str | None:
+    """As `service_url`, but `TILETUNE_DB` goes before `TILETUNE_URL`."""
+    return service_url(url, db or (None if url else os.environ.get("TILETUNE_DB")))
+
+
+def backend_for(url: str | None, db: str | None, must_exist: bool = False) -> contextlib.closing[Backend]:
+    """Opens what `service_url` chooses, for a `with` block."""
+    return contextlib.closing(open_backend(service_url(url, db), db, must_exist=must_exist))
 
 
 def assignments(words: Sequence[str] | None) -> dict[str, str]:
@@ -68,3 +93,22 @@ def axes_only(values: dict[str, str]) -> dict[str, str]:
     if misplaced := sorted(LOOKUP_PARAMETERS & values.keys()):
         raise BadInput(f"{misplaced[0]!r} is not an axis; --help lists the options")
     return values
+
+
+def read_config(text: str) -> Config:
+    """Reads `--config`: JSON, or NAME=VALUE pairs."""
+    if text.lstrip().startswith("{"):
+        try:
+            config: Config = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"cannot read --config as JSON: {error}") from error
+    else:
+        pairs = [word.partition("=") for word in text.replace(",", " ").split()]
+        if not pairs or not all(equals for _, equals, _ in pairs):
+            raise BadInput(f"cannot read --config {text!r}; write it like 'BLOCK=512 num_warps=4', or as JSON")
+        config = {name: value for name, _, value in pairs}
+        for name, value in config.items():
+            with contextlib.suppress(ValueError):
+                config[name] = json.loads(_PYTHON_WORDS.get(value) or value)
+    limits.check_values("config", config)
+    return config

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 
+import msgspec
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -14,7 +15,8 @@ def say(message: str) -> None:
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, allow_nan=False), flush=True)
+    """Records become objects, and their times in UTC end in Z, as the service writes them."""
+    print(json.dumps(document, allow_nan=False, default=msgspec.to_builtins), flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:

@@ -1,13 +1,16 @@
-"""How the tuner reaches results, wherever they are kept."""
+"""The one way to reach results, jobs and workers, whether they are in a database or behind a service."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from tiletune.core.devices import Device
-from tiletune.core.jobs import Lease, Offer
+from tiletune.core.jobs import Job, JobRequest, JobState, Lease, Offer, WorkerStatus
 from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.lookup.index import Answer
+from tiletune.core.overrides import Pin, Withdrawal
 from tiletune.core.records import Fault, Finals, Problem, Run, Trial, Winner
+from tiletune.core.snapshots import Archive, Form, Snapshot
 from tiletune.core.values import Config
 
 
@@ -22,52 +25,125 @@ class History:
     """On any shape of the problem's bucket."""
     incumbent: Config | None
     disputes: list[Fault] = field(default_factory=list)
-    """On any shape of the bucket, too."""
+    """On any shape of the bucket, too. They stand apart because a worker of 0.1.0 cannot read their status."""
 
 
-class Results(Protocol):
-    """What a sweep needs."""
+@dataclass(frozen=True)
+class Imported:
+    """How many records of an archive were new."""
 
-    def register(self, device: Device, specs: Sequence[KernelSpec]) -> None: ...
+    winners: int
+    trials: int
+    faults: int
+    winners_skipped: int
+    """The store had them already, or a newer winner, a pin or a fault that outranks them."""
+    runs_withdrawn: int
+    """The store had them, and the file withdraws them."""
 
-    def history(self, problem: Problem) -> History: ...
+
+class Backend(Protocol):
+    """Takes records and returns records. `Store` keeps them in a database, and `HttpBackend` asks a service.
+
+    Any call may be repeated, and may raise `Unavailable` if the database or service does not answer, `Denied` if the
+    token's role does not allow it, `NotFound` if it names something unknown, or `BadInput` if a value is refused.
+    """
+
+    @property
+    def url(self) -> str:
+        """Identifies the database or service, and holds no password."""
+
+    @property
+    def name(self) -> str:
+        """How messages name the database or service."""
+
+    def close(self) -> None:
+        """Gives up its connections and files."""
+
+    # What a tuner needs.
+
+    def register(self, device: Device, specs: Sequence[KernelSpec], /) -> None:
+        """Makes a device and kernels known, which must precede their results. Enrolling does it for a worker."""
+
+    def history(self, problem: Problem) -> History:
+        """Returns all that a search of the problem can build on."""
 
     def hints(self, problem: Problem) -> Sequence[Config]:
-        """The best configs of neighbouring shapes, other builds and similar devices, most promising first."""
+        """Returns the best configs of neighbouring shapes, other builds and similar devices, most promising first."""
 
-    def add_trials(self, problem: Problem, run: Run, trials: Sequence[Trial], /) -> None:
-        """Adding a trial twice stores it once. A fault withdraws that config as its bucket's winner."""
+    def add_trials(self, problem: Problem, run: Run, trials: Sequence[Trial], /, *, lease: str | None = None) -> None:
+        """Stores each trial once. A fault withdraws that config as its bucket's winner.
 
-    def add_finals(self, problem: Problem, run: Run, finals: Finals, outdated: Sequence[str] = ()) -> Winner | None:
-        """Makes the winner of these finals the bucket's. Finals that are stored already may be given again.
-
-        A fault in the bucket bars its config, unless its check is among the `outdated` ones.
+        `lease` is the token of the lease that a worker measured them under.
         """
 
+    def add_finals(
+        self, problem: Problem, run: Run, finals: Finals, outdated: Sequence[str] = (), *, lease: str | None = None
+    ) -> Winner | None:
+        """Makes the winner of these finals the bucket's, and returns what the bucket is served.
 
-class Dispatcher(Protocol):
-    """What a worker needs: the store itself, or the service. Any call may raise `Unavailable`, and may be repeated."""
+        A fault in the bucket bars its config, unless its check is among the `outdated` ones. The result is None if
+        every finalist is barred, the run is withdrawn or the `lease` is lost; the trials are kept all the same.
+        """
 
-    def enrol(self, offer: Offer) -> None: ...
+    # What a worker needs besides.
 
-    def leave(self, worker: str) -> None:
-        """Hands its unfinished shape back to the queue."""
+    def enrol(self, offer: Offer) -> None:
+        """Lists a worker, under the id of its run, with the kernels that it can tune."""
 
     def claim(self, worker: str) -> Lease | None:
-        """A worker holds one lease at most. If it has one, that is the answer."""
+        """Returns a lease on the next shape, or None if there is none. A worker that holds one gets that one again."""
 
-    def renew(self, token: str) -> bool:
-        """False if the job was cancelled or the shape went to another worker."""
+    def renew(self, lease: str) -> bool:
+        """Extends a lease. Returns False if the job was cancelled or the shape went to another worker."""
 
-    def finish(self, token: str, error: str | None) -> None: ...
+    def finish(self, lease: str, error: str | None) -> None:
+        """Ends a lease, with the reason if its shape failed."""
 
-    def history(self, problem: Problem) -> History: ...
+    def leave(self, worker: str) -> None:
+        """Takes a worker off the list, and hands its unfinished shape back to the queue."""
 
-    def hints(self, problem: Problem) -> Sequence[Config]: ...
+    # What the other commands need.
 
-    def add_trials(self, problem: Problem, run: Run, trials: Sequence[Trial], /, *, token: str) -> None: ...
+    def best(self, kernel: str, axes: Mapping[str, object], device: Device) -> Answer:
+        """Returns the config that is served for a shape. Of the device, the name is enough."""
 
-    def add_finals(
-        self, problem: Problem, run: Run, finals: Finals, outdated: Sequence[str] = (), *, token: str
-    ) -> Winner | None:
-        """Under a lost lease the trials are kept, but choose no winner."""
+    def snapshot(self, device: Device) -> Snapshot:
+        """Returns every winner and fault that a lookup on this device could meet."""
+
+    def specs(self) -> list[KernelSpec]:
+        """Lists the known kernels, by name."""
+
+    def devices(self) -> list[Device]:
+        """Lists the known devices."""
+
+    def workers(self) -> list[WorkerStatus]:
+        """Lists the workers that were heard from within the length of a lease."""
+
+    def submit(self, request: JobRequest) -> Job:
+        """Queues a job, or returns an identical one that is still open. Raises `QueueFull` if there is no room."""
+
+    def job(self, job_id: int) -> Job:
+        """Returns a job with its progress."""
+
+    def jobs(self, state: JobState | None, limit: int) -> list[Job]:
+        """Lists the newest `limit` jobs in that state, or in any, newest first."""
+
+    def cancel(self, job_id: int) -> Job:
+        """Cancels a job, unless it has ended, and returns it. Its trials are kept."""
+
+    def pins(self) -> list[Winner]:
+        """Lists the pinned winners."""
+
+    def pin(self, pin: Pin) -> Answer:
+        """Sets or ends a pin, and returns what its shape is served from now on."""
+
+    def set_withdrawn(self, worker: str, withdrawn: bool) -> Withdrawal:
+        """Withdraws, or restores, the results of the runs with that id, card or host."""
+
+    def export(
+        self, form: Form, write: Callable[[bytes], object], *, kernel: str | None = None, device: str | None = None
+    ) -> None:
+        """Passes the pieces of a file to `write`: all results, or those of one kernel or device."""
+
+    def merge(self, content: Archive) -> Imported:
+        """Adds what is new in an archive. One that is refused changes nothing."""

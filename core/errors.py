@@ -25,6 +25,10 @@ class Denied(BadInput):
     """The caller is not allowed to do this."""
 
 
+class TooLarge(BadInput):
+    """A file holds more than the limit."""
+
+
 class QueueFull(BadInput):
     """The request may succeed once the queue is shorter."""
 

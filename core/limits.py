@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from tiletune.core.jobs import JobRequest
 
 LARGEST_BODY = 2**20
+LARGEST_IMPORT = 2**27
+"""Of a file that is imported through the service, which holds all of it in memory; packed or unpacked."""
 MOST_SHAPES = 1000
 MOST_MISSES = 100
 MOST_TRIALS = 500

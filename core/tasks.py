@@ -102,6 +102,8 @@ class TuningTask:
     """The first is timed, and a winner must pass on all."""
     is_provisional: bool = False
     """Its program is still running, so a config that differs from the witness is left out and not blamed."""
+    lease: str | None = None
+    """The token of the lease that a worker tunes it under."""
 
 
 @dataclass(frozen=True)

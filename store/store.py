@@ -1,21 +1,22 @@
-"""The store's operations, a transaction each. It implements both protocols of `core.results`."""
+"""The store's operations, a transaction each."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from sqlalchemy import delete, select
 
 from tiletune.core import limits, snapshots
-from tiletune.core.backend import History
+from tiletune.core.backend import History, Imported
 from tiletune.core.devices import Device
 from tiletune.core.errors import Denied
-from tiletune.core.jobs import LEASE_SECONDS, Lease, Offer
+from tiletune.core.jobs import LEASE_SECONDS, Job, JobRequest, JobState, Lease, Offer, WorkerStatus
 from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.lookup.index import Answer
 from tiletune.core.lookup.view import Changes, View
-from tiletune.core.overrides import Withdrawal
+from tiletune.core.overrides import Pin, Withdrawal
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
-from tiletune.core.snapshots import Form
+from tiletune.core.snapshots import Form, Snapshot
 from tiletune.core.values import Config
 from tiletune.store.db import rows
 from tiletune.store.db.database import Database
@@ -31,18 +32,37 @@ from tiletune.store.transfer import exports, imports
 
 
 class Store:
-    def __init__(self, location: str | None = None, lease_seconds: float = LEASE_SECONDS) -> None:
-        self.database, self.lease_seconds = Database(location), lease_seconds
+    """The `Backend` on a database, which describes the methods that they share. Any thread may use it.
+
+    Args:
+        location: A SQLite file or a database's URL. None means `TILETUNE_DB`, else the file in the user's data folder.
+        lease_seconds: How long a silent worker keeps its shape.
+        writes: Refuses a read-only database now, rather than at the first write.
+
+    Raises:
+        BadInput: The database cannot be used.
+    """
+
+    def __init__(
+        self, location: str | None = None, lease_seconds: float = LEASE_SECONDS, *, writes: bool = False
+    ) -> None:
+        self.database, self.lease_seconds = Database(location, writes), lease_seconds
+        self.url, self.name = self.database.url, self.database.name
         self.queue, self.reports = Queue(self.database), Reports(self.database)
         self._view: View | None = None
         self._view_lock = threading.Lock()
 
-    def register(self, device: Device, kernels: Sequence[KernelSpec]) -> None:
+    def close(self) -> None:
+        """Folds SQLite's write-ahead log into the database's one file."""
+        self.database.close()
+
+    def register(self, device: Device, kernels: Sequence[KernelSpec], /, *, keep_wider: bool = False) -> None:
+        """With `keep_wider`, an older declaration takes no axis or value away from the stored one."""
         limits.check_device(device)
         with self.database.writing() as session:
             rows.device_id(session, device)
             for spec in kernels:
-                specs.register(session, spec)
+                specs.register(session, spec, keep_wider)
 
     def history(self, problem: Problem) -> History:
         limits.check_problem(problem)
@@ -58,20 +78,20 @@ class Store:
         with self.database.reading() as session:
             return trials.hints(session, neighbours)
 
-    def add_trials(self, problem: Problem, run: Run, new: Sequence[Trial], /, *, token: str | None = None) -> None:
+    def add_trials(self, problem: Problem, run: Run, new: Sequence[Trial], /, *, lease: str | None = None) -> None:
         limits.check_trials(new)
         with self.database.writing() as session:
-            task = None if token is None else leases.held(session, token)
-            added = trials.Upload(session, problem, run, late=token is not None and task is None).add_trials(new)
+            task = None if lease is None else leases.held(session, lease)
+            added = trials.Upload(session, problem, run, late=lease is not None and task is None).add_trials(new)
             if task is not None:
                 task.job.trials += added
 
     def add_finals(
-        self, problem: Problem, run: Run, finals: Finals, outdated: Sequence[str] = (), *, token: str | None = None
+        self, problem: Problem, run: Run, finals: Finals, outdated: Sequence[str] = (), *, lease: str | None = None
     ) -> Winner | None:
         limits.check_finals(finals)
         with self.database.writing() as session:
-            late = token is not None and leases.held(session, token) is None
+            late = lease is not None and leases.held(session, lease) is None
             return trials.Upload(session, problem, run, late).add_finals(finals, outdated)
 
     def list_trials(
@@ -86,7 +106,16 @@ class Store:
             counted = session.execute(select(TallyRow.status, TallyRow.trials)).all()
         return {status.value: 0 for status in Status} | dict(counted)
 
-    def export(self, form: Form, selection: exports.Selection, write: Callable[[bytes], object]) -> None:
+    def export(
+        self,
+        form: Form,
+        write: Callable[[bytes], object],
+        *,
+        kernel: str | None = None,
+        device: str | None = None,
+        problem_id: int | None = None,
+    ) -> None:
+        selection = exports.Selection(kernel, device, problem_id)
         with self.database.reading() as session:
             if form is Form.CSV:
                 pieces = exports.trials_csv(session, selection)
@@ -95,7 +124,7 @@ class Store:
             for piece in pieces:
                 write(piece)
 
-    def merge(self, content: snapshots.Archive) -> imports.Imported:
+    def merge(self, content: snapshots.Archive) -> Imported:
         return imports.merge(self.database, content)
 
     def revision(self) -> int:
@@ -124,7 +153,48 @@ class Store:
                 self._view = self.view()
             yield self._view
 
-    def pin(self, problem: Problem, config: Config | None) -> None:
+    def best(self, kernel: str, axes: Mapping[str, object], device: Device) -> Answer:
+        with self.current_view() as view:
+            return view.best(kernel, axes, device if device.arch else view.describe(device.name))
+
+    def snapshot(self, device: Device) -> Snapshot:
+        with self.current_view() as view:
+            return view.snapshot(device)
+
+    def specs(self) -> list[KernelSpec]:
+        with self.current_view() as view:
+            return view.specs
+
+    def devices(self) -> list[Device]:
+        with self.current_view() as view:
+            return list(view.devices)
+
+    def workers(self) -> list[WorkerStatus]:
+        return self.queue.workers()
+
+    def submit(self, request: JobRequest) -> Job:
+        return self.queue.submit(request)
+
+    def job(self, job_id: int) -> Job:
+        return self.queue.job(job_id)
+
+    def jobs(self, state: JobState | None, limit: int) -> list[Job]:
+        return self.queue.jobs(None, limit, state)
+
+    def cancel(self, job_id: int) -> Job:
+        return self.queue.cancel(job_id)
+
+    def pins(self) -> list[Winner]:
+        with self.current_view() as view:
+            return view.pins
+
+    def pin(self, pin: Pin) -> Answer:
+        with self.current_view() as view:
+            self.set_pin(problem := pin.problem(view), pin.config)
+        with self.current_view() as view:
+            return view.answer_for(problem)
+
+    def set_pin(self, problem: Problem, config: Config | None) -> None:
         """With no config, the bucket goes back to the winner of its last finals."""
         with self.database.writing() as session:
             slot = rows.slot_of(specs.registered(session, problem.kernel), problem)
@@ -166,11 +236,11 @@ class Store:
             )
         return lease
 
-    def renew(self, token: str) -> bool:
+    def renew(self, lease: str) -> bool:
         with self.database.writing() as session:
-            return leases.renew(session, token, self.lease_seconds)
+            return leases.renew(session, lease, self.lease_seconds)
 
-    def finish(self, token: str, error: str | None) -> None:
+    def finish(self, lease: str, error: str | None) -> None:
         with self.database.writing() as session:
-            if task := leases.held(session, token):
+            if task := leases.held(session, lease):
                 leases.finish(session, task, error)

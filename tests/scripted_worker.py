@@ -51,10 +51,10 @@ class ScriptedTuner:
         for _ in range(TRIALS_PER_SHAPE - len(self._results.history(problem).trials)):
             observer.poll()
             time.sleep(random.uniform(0, 0.1))
-            self._results.add_trials(problem, run, [trial := timed({"mark": new_id()}, 2.0)])
+            self._results.add_trials(problem, run, [trial := timed({"mark": new_id()}, 2.0)], lease=task.lease)
             print(trial.id, file=self._journal, flush=True)
         held = finals({**DEFAULT, "mark": new_id()})
-        winner = self._results.add_finals(problem, run, held)
+        winner = self._results.add_finals(problem, run, held, lease=task.lease)
         print(*(trial.id for trial in held.trials), file=self._journal, flush=True)
         return [SimpleNamespace(winner=winner, disagreement=None)]
 

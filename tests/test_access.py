@@ -46,7 +46,13 @@ def test_each_route_needs_its_role_on_loopback_too(guarded):
     assert allowed("guess") == allowed("boss") == {"GET /healthz"}
     assert allowed("reader") == reads | {"POST /v1/misses"}
     assert allowed("old") == allowed("new")
-    assert routes - allowed("new") == {"POST /v1/jobs", "DELETE /v1/jobs/1", "PUT /v1/pins", "PUT /v1/withdrawals"}
+    assert routes - allowed("new") == {
+        "POST /v1/jobs",
+        "DELETE /v1/jobs/1",
+        "PUT /v1/pins",
+        "PUT /v1/withdrawals",
+        "POST /v1/import",
+    }
     assert allowed("boss,1") == routes
     assert guarded.get("/v1/devices").status_code == 401
 

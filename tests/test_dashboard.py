@@ -23,7 +23,6 @@ from tiletune.core.misses import Miss
 from tiletune.core.records import Build, Problem, Run, Status, Trial
 from tiletune.core.snapshots import Form
 from tiletune.store import Store
-from tiletune.store.transfer.exports import Selection
 
 PAGES = ("/", "/kernels", "/kernel?name=swiglu", "/compare", "/jobs")
 OTHER_RUN = Run("GPU-2", "580", "2.11", "13.0")
@@ -224,7 +223,7 @@ def test_an_empty_service_says_what_to_run_and_a_full_one_pages_its_lists(either
 
 def test_shipped_and_imported_results_say_where_they_come_from(http, store):
     store.merge(snapshots.shipped_archive())
-    http.store.export(Form.WINNERS, Selection(device=H100.name), (file := io.BytesIO()).write)
+    http.store.export(Form.WINNERS, (file := io.BytesIO()).write, device=H100.name)
     store.merge(snapshots.decode_archive(file.getvalue()))
     with service() as fresh:
         assert "recorded elsewhere" in rows(read(fresh, "/"), "Speed-up per kernel")[0][1]

@@ -8,7 +8,7 @@ import torch
 
 from tests import toy_kernels as toys
 from tests.records import BUILD, H100, H200, RUN, finals
-from tiletune.cli.sharing_store import SharingStore
+from tiletune.backends.database import SharingStore
 from tiletune.client import Client, refresh, resolve, runtime
 from tiletune.client.device import probe
 from tiletune.client.winners import disk_cache

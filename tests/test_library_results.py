@@ -12,7 +12,7 @@ from tests.library_data import BARE, FIRST, KEYS, LONG, MIXED, UP, add_library, 
 from tests.records import BUILD, H200, RUN
 from tests.test_dashboard import figures, read, rows, table, text
 from tests.test_transfer import SICK, exported, merged, unsealed
-from tiletune.cli import machine
+from tiletune.backends.sharing import share_winners
 from tiletune.client import Client
 from tiletune.core import codec, snapshots
 from tiletune.core.errors import BadInput
@@ -53,7 +53,7 @@ def best(http, kernel=SHORT, **axes):
 def test_the_service_the_client_and_the_disk_cache_agree_on_every_key(http, library):
     equals = [(1, True), (1.0, True), (False, 0), (-0.0, 0), (2, 2.0), (9.0, 9), (10**16, 1e16), (None, "none")]
     clients = [Client(http.url), Client()]
-    machine.share_winners(library, H200)
+    share_winners(library, H200)
     for asked, key in [*zip(KEYS, KEYS, strict=True), *equals]:
         answer = best(http, K=spell(asked))
         found = answer["kernel"], answer["match"], answer["config"], answer["checked_against"]
@@ -104,16 +104,16 @@ def test_a_pin_names_the_check_that_vouches_for_it_through_withdrawals(either_da
     store.register(H200, [UP])
     problem = problem_of(UP, K=10**40)
     assert tune(store, problem, config_of(0)).checked_against == "default"
-    store.pin(problem, FIRST)
+    store.set_pin(problem, FIRST)
     assert check() == (True, "default")
     store.add_trials(problem, SICK, [passed(FIRST, 4.0, check="abc")])
-    store.pin(problem, FIRST)
+    store.set_pin(problem, FIRST)
     assert check() == (True, "reference")
     store.set_withdrawn(SICK.host, True)
     assert check() == (True, "default")
     store.set_withdrawn(SICK.host, False)
     assert check() == (True, "reference")
-    store.pin(problem, None)
+    store.set_pin(problem, None)
     assert check() == (False, "default")
 
 

@@ -58,6 +58,7 @@ def test_one_odd_value_in_a_sound_request_causes_no_server_error(either_database
         "POST /v1/misses": {"misses": [Miss("swiglu", H200.name, shape(rows=1), problem().build)]},
         "PUT /v1/pins": Pin("swiglu", H200.name, shape(), {"BLOCK": 2}, "3.6.0", "aaaa"),
         "PUT /v1/withdrawals": {"worker": RUN.card, "withdrawn": False},
+        "POST /v1/work/register": {"device": H200, "specs": own.specs},
         "POST /v1/work/history": {"problem": problem()},
         "POST /v1/work/hints": {"problem": problem()},
         "POST /v1/work/trials": upload | {"trials": [timed({"BLOCK": 3}, 1.0)]},

@@ -111,7 +111,7 @@ def test_an_upload_that_alone_keeps_failing_does_not_block_the_others(status, mo
     with gateway(lambda route: (status, "<html>") if route == "finals" else (200, "null")) as url:
         remote = HttpBackend(url, threading.Event())
         with pytest.raises(BadInput, match=f"HTTP {status}"):
-            remote.add_finals(problem(), RUN, finals({"BLOCK": 2}), token="a")
+            remote.add_finals(problem(), RUN, finals({"BLOCK": 2}), lease="a")
         remote.finish("a", "refused")
         remote.close()
     assert [path.parent.name for path in data_folder().rglob("*.json")] == ["refused"]

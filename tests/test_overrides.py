@@ -22,7 +22,7 @@ from tests.records import (
     submit,
     timed,
 )
-from tiletune.cli.machine import share_winners
+from tiletune.backends.sharing import share_winners
 from tiletune.client import Client
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput, Denied, NotFound
@@ -38,14 +38,14 @@ A, B, C = ALLOWED[:3]
 def test_a_pin_outlasts_finals_and_its_end_serves_their_winner(store):
     record_winner(store, A)
     store.add_trials(problem(rows=100), RUN, [timed(B, 9.0)])
-    store.pin(problem(), B)
+    store.set_pin(problem(), B)
     assert (record_winner(store, C).config, [pin.time_us for pin in store.view().pins]) == (B, [9.0])
-    store.pin(problem(), DEFAULT)
+    store.set_pin(problem(), DEFAULT)
     assert [(pin.config, pin.default_time_us) for pin in store.view().pins] == [(DEFAULT, 3.0)]
-    store.pin(problem(), None)
+    store.set_pin(problem(), None)
     assert (served(store), store.view().pins) == ([C], [])
     with pytest.raises(NotFound):
-        store.pin(problem(), None)
+        store.set_pin(problem(), None)
 
 
 def test_only_a_checked_config_is_pinned_and_a_fault_ends_the_pin(store):
@@ -53,18 +53,18 @@ def test_only_a_checked_config_is_pinned_and_a_fault_ends_the_pin(store):
     store.add_trials(problem(), RUN, [timed(B, 9.0)])
     for elsewhere in (problem(rows=256), problem(build=dataclasses.replace(BUILD, source="edited"))):
         with pytest.raises(BadInput, match="no trial has checked it"):
-            store.pin(elsewhere, B)
-    store.pin(problem(), B)
+            store.set_pin(elsewhere, B)
+    store.set_pin(problem(), B)
     store.add_trials(problem(rows=100), RUN, [Trial(B, Status.WRONG)])
     assert served(store) == [A]
     with pytest.raises(BadInput, match="ended as wrong"):
-        store.pin(problem(), B)
+        store.set_pin(problem(), B)
 
 
 def test_a_pin_on_an_older_build_does_not_make_that_build_the_default(store):
     record_winner(store, A)
     record_winner(store, B, build=dataclasses.replace(BUILD, source="edited"))
-    store.pin(problem(), DEFAULT)
+    store.set_pin(problem(), DEFAULT)
     assert store.view().best("swiglu", shape(), H200).config == B
 
 
@@ -91,7 +91,7 @@ def test_faults_follow_a_withdrawal_in_both_directions(store):
     record_winner(store, A)
     store.add_trials(problem(), RUN, [Trial(B, Status.WRONG)])
     store.add_trials(problem(), bad, [Trial(A, Status.WRONG), retried(B)])
-    store.pin(problem(), B)
+    store.set_pin(problem(), B)
     store.set_withdrawn(bad.id, True)
     assert (served(store), [fault.config for fault in store.history(problem()).faults]) == ([A], [B])
     store.set_withdrawn(bad.id, False)
@@ -103,7 +103,7 @@ def test_a_withdrawn_worker_loses_its_lease_and_changes_nothing_more(store):
     submit(store)
     lease = store.claim((bad := enrolled(store)).id)
     store.set_withdrawn(bad.id, True)
-    store.add_trials(problem(), bad, [Trial(A, Status.WRONG)], token=lease.token)
+    store.add_trials(problem(), bad, [Trial(A, Status.WRONG)], lease=lease.token)
     assert (store.add_finals(problem(), bad, finals(B)), served(store)) == (None, [A])
     with pytest.raises(Denied):
         store.claim(bad.id)
@@ -156,11 +156,11 @@ def test_a_pin_lasts_while_any_trusted_run_vouches_for_it_and_returns_with_an_un
     record_winner(store, A)
     for run in (first, second):
         store.add_trials(problem(), run, [timed(B, 9.0)])
-    store.pin(problem(), B)
+    store.set_pin(problem(), B)
     for run, withdrawn, expected in [(second, True, B), (first, True, A), (first, False, B), (first, True, A)]:
         store.set_withdrawn(run.id, withdrawn)
         assert served(store) == [expected]
-    store.pin(problem(), None)
+    store.set_pin(problem(), None)
     store.set_withdrawn(first.id, False)
     assert served(store) == [A]
 
@@ -171,12 +171,12 @@ def test_a_pin_survives_a_new_axis_and_can_still_be_ended(store):
 
     record_winner(store, A)
     record_winner(store, B)
-    store.pin(problem(), A)
+    store.set_pin(problem(), A)
     axes = (*SPECS["swiglu"].axes, Axis("clamp", "bool", default=False))
     store.register(H200, [dataclasses.replace(SPECS["swiglu"], axes=axes)])
     store.add_finals(dataclasses.replace(problem(), shape=shape() | {"clamp": False}), RUN, finals(C))
     assert best() == A
-    store.pin(Pin("swiglu", H200.name, shape(), None).problem(store.view()), None)
+    store.set_pin(Pin("swiglu", H200.name, shape(), None).problem(store.view()), None)
     assert best() == C
 
 

@@ -90,7 +90,7 @@ def test_a_jobs_shapes_spread_over_workers_and_one_failure_spares_the_rest(store
     assert store.claim(workers[0].id) == leases[0]
     for lease, error in zip(leases, [None, "boom\0", None], strict=True):
         assert store.queue.job(job.id).state == "running"
-        store.add_trials(problem(**lease.shape), workers[0], [timed(A, 1.0)], token=lease.token)
+        store.add_trials(problem(**lease.shape), workers[0], [timed(A, 1.0)], lease=lease.token)
         for _ in range(2):
             store.finish(lease.token, error)
     ended = store.queue.job(job.id)
@@ -161,11 +161,11 @@ def test_a_worker_that_lost_its_lease_cannot_overwrite_its_successor(store):
     lost = store.claim(slow.id).token
     let_pass(store, seconds=61)
     held = store.claim(successor.id).token
-    store.add_trials(problem(), successor, [Trial(A, Status.WRONG), timed(B, 2.0)], token=held)
-    store.add_finals(problem(), successor, won := finals(B), token=held)
+    store.add_trials(problem(), successor, [Trial(A, Status.WRONG), timed(B, 2.0)], lease=held)
+    store.add_finals(problem(), successor, won := finals(B), lease=held)
 
-    store.add_trials(problem(), slow, [timed(A, 1.0), Trial(B, Status.CRASH)], token=lost)
-    assert store.add_finals(problem(), slow, stale := finals({"BLOCK": 4}), token=lost) is None
+    store.add_trials(problem(), slow, [timed(A, 1.0), Trial(B, Status.CRASH)], lease=lost)
+    assert store.add_finals(problem(), slow, stale := finals({"BLOCK": 4}), lease=lost) is None
     assert store.add_finals(problem(), slow, stale) is None
     store.finish(lost, "too late")
 
@@ -175,7 +175,7 @@ def test_a_worker_that_lost_its_lease_cannot_overwrite_its_successor(store):
     assert (job.state, job.error, job.progress) == ("running", None, Progress(0, 2))
     assert [each.late for each in store.list_trials(0, 100)] == [False] * 4 + [True] * 4
 
-    store.add_trials(problem(), slow, [Trial(B, Status.WRONG)], token=lost)
+    store.add_trials(problem(), slow, [Trial(B, Status.WRONG)], lease=lost)
     assert served(store) == []
 
 
@@ -210,7 +210,7 @@ def test_a_worker_with_an_older_declaration_takes_what_it_can_and_takes_nothing_
         JobRequest("swiglu", H200.name, [shape(dtype="float8"), shape() | {"clamp": True}, shape()])
     )
     assert "do not allow rows=128 width=5760 dtype=float8" in job.waiting
-    store.add_finals(problem(), older, finals(A), token=store.claim(older.id).token)
+    store.add_finals(problem(), older, finals(A), lease=store.claim(older.id).token)
     assert (work_off(store, older), store.view().best("swiglu", shape(), H200).match) == ([shape()], "exact")
     store.enrol(newer)
     assert (store.queue.job(job.id).waiting, len(work_off(store, newer.run))) == (None, 2)

@@ -20,7 +20,7 @@ from tests.in_process import service, tiletune, tiletune_json
 from tests.processes import eventually
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import ALLOWED, BUILD, BUILT_IN, H100, H200, RUN, SPECS, problem, record_winner, shape, winner
-from tiletune.cli import machine
+from tiletune.backends.sharing import share_winners, update_cache
 from tiletune.client import Client, choices, explain, precompile, refresh, resolve, runtime
 from tiletune.client.registry import find_kernel
 from tiletune.client.winners import disk_cache, miss_reporter, sources
@@ -92,10 +92,10 @@ def test_with_no_service_a_similar_gpu_of_the_machine_borrows_from_the_cache(mon
 
 def test_an_older_cache_file_of_the_same_database_is_not_believed(store, monkeypatch):
     record_winner(store, config(256), **SMALL)
-    machine.share_winners(store, NVL)
+    share_winners(store, NVL)
     os.utime(next(cache_folder().rglob("*.json")), (0, 0))
     store.set_withdrawn(RUN.id, True)
-    machine.share_winners(store, H200)
+    share_winners(store, H200)
     assert on_gpus(monkeypatch, NVL)(0) == 512
 
 
@@ -111,10 +111,10 @@ def test_a_copy_of_a_winner_that_was_found_wrong_is_lent_to_nobody(store, found_
     disk_cache.write(H100, "another database", resealed(content.replace(b'"another"', b'"a third"')))
     for each in (H200, H100):
         store.register(each, [SPECS["swiglu"]])
-        machine.share_winners(store, each)
+        share_winners(store, each)
     assert answers() == ["nearest_shape", "other_build", "similar_device"]
     store.add_trials(problem(build=found_with), RUN, [Trial(ALLOWED[0], Status.WRONG, reason="differs")])
-    machine.update_cache(store)
+    update_cache(store)
     assert answers() == ["default"] * 3
 
 

@@ -11,13 +11,11 @@ from tests.records import BUILD, H200, RUN, SPECS, problem, record_winner, shape
 from tests.release.interface import ask
 from tiletune.api.app import create_app
 from tiletune.backends.http import HttpBackend
-from tiletune.cli.commands.worker import _queue
-from tiletune.cli.desk import DatabaseDesk, ServiceDesk
 from tiletune.core import codec, snapshots
 from tiletune.core.records import SHIPPED_HOST, Status, Trial
 from tiletune.core.snapshots import Form
 from tiletune.store import Store
-from tiletune.store.transfer.exports import Selection
+from tiletune.tuner.queueing import queue_suite
 
 A, B = {"BLOCK": 2}, {"BLOCK": 3}
 
@@ -32,25 +30,25 @@ def start(request, store, monkeypatch):
     def queued(build=BUILD):
         suite = [{name: [value] for name, value in shape().items()} | {"rows": [4, 64]}]
         kernel = SimpleNamespace(name="swiglu", spec=SPECS["swiglu"], build=build, suites={"starter": suite})
-        _queue(*backends, H200, [kernel], "starter")
+        kernel.parse_shape = kernel.spec.shape
+        queue_suite(backend, H200, [kernel], "starter")
         return sorted(job.shapes[0]["rows"] for job in store.queue.jobs(None, 10))
 
     store.register(H200, [SPECS["swiglu"]])
     if request.param == "database":
-        backends = DatabaseDesk(store), store
+        backend = store
         yield queued
     else:
         app, url = create_app(store, {}), "http://127.0.0.1"
         monkeypatch.setattr("tiletune.client.winners.http.call", call)
-        with contextlib.closing(HttpBackend(url, threading.Event())) as remote:
-            backends = ServiceDesk(url), remote
+        with contextlib.closing(HttpBackend(url, threading.Event())) as backend:
             yield queued
 
 
 def test_a_tuned_suite_is_not_queued_again_but_a_new_build_is(store, start):
     for rows, config in ((4, A), (64, A), (3, B)):
         record_winner(store, config, rows=rows)
-    store.pin(problem(rows=64), A)
+    store.set_pin(problem(rows=64), A)
     assert start() == []
     assert start(dataclasses.replace(BUILD, source="edited")) == [4, 64]
 
@@ -73,7 +71,7 @@ def test_shipped_winners_spare_no_tuning_and_merging_them_again_undoes_none(stor
     with contextlib.closing(elsewhere.database):
         for rows in (4, 64):
             record_winner(elsewhere, A, dataclasses.replace(RUN, id="shipped", host=SHIPPED_HOST), rows=rows)
-        elsewhere.export(Form.TRIALS, Selection(), pieces.append)
+        elsewhere.export(Form.TRIALS, pieces.append)
     store.merge(snapshots.decode_archive(b"".join(pieces)))
     for rows in (4, 3):
         record_winner(store, B, rows=rows)

@@ -21,14 +21,13 @@ from tiletune.core.snapshots import Form
 from tiletune.core.snapshots.csv import csv_pieces
 from tiletune.store import Store
 from tiletune.store.transfer import imports
-from tiletune.store.transfer.exports import Selection
 
 SICK = Run("GPU-2", "580", "2.11", "13.0", host="sick")
 FORMULA = '=HYPERLINK("x";"y"),\r\n"'
 
 
 def exported(store, form=Form.TRIALS, **selection):
-    store.export(form, Selection(**selection), (file := io.BytesIO()).write)
+    store.export(form, (file := io.BytesIO()).write, **selection)
     return file.getvalue()
 
 
@@ -51,7 +50,7 @@ def source(tmp_path):
         record_winner(store, {"BLOCK": 2})
         record_winner(store, {"BLOCK": 3}, device=H100)
         record_winner(store, {"BLOCK": 4}, width=2)
-        store.pin(problem(width=2), DEFAULT)
+        store.set_pin(problem(width=2), DEFAULT)
         store.add_trials(problem(), RUN, [timed({"BLOCK": 5, "MODE": "-x"}, 4.0, 6.0), wrong({"BLOCK": 6})])
         record_winner(store, {"BLOCK": 7}, run=SICK, width=4)
         store.set_withdrawn("sick", True)
@@ -81,7 +80,7 @@ def test_the_newer_winner_is_served_unless_a_pin_or_a_fault_outranks_it(either_d
     for width in (10, 12, 14):
         record_winner(store, {"BLOCK": 20}, width=width)
         record_winner(source, {"BLOCK": 30}, width=width)
-    store.pin(problem(width=12), DEFAULT)
+    store.set_pin(problem(width=12), DEFAULT)
     store.add_trials(problem(width=14), RUN, [wrong({"BLOCK": 30})])
     record_winner(store, {"BLOCK": 40})
     merged(store, exported(source))
@@ -90,7 +89,7 @@ def test_the_newer_winner_is_served_unless_a_pin_or_a_fault_outranks_it(either_d
         return store.view().answer_for(problem(width=width)).config["BLOCK"]
 
     assert [block(width) for width in (10, 12, 14, 5760)] == [30, 1, 20, 40]
-    store.pin(problem(width=12), None)
+    store.set_pin(problem(width=12), None)
     assert block(12) == 30
 
 

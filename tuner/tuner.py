@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tiletune.client.kernel import Kernel
-from tiletune.core.backend import Results
+from tiletune.core.backend import Backend
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import TiletuneError
 from tiletune.core.records import Problem, Status
@@ -42,7 +42,7 @@ class Observer:
 class Tuner:
     """`seconds` limits each run of a config. `modules` declare kernels beside the installed ones."""
 
-    def __init__(self, results: Results, pool: CompilePool, modules: Sequence[str], gpu: int, seconds: float) -> None:
+    def __init__(self, results: Backend, pool: CompilePool, modules: Sequence[str], gpu: int, seconds: float) -> None:
         self.results, self._pool, self._seconds = results, pool, seconds
         self._measurer = ChildProcess("tiletune.tuner.measure.measurer:Measurer", modules, gpu)
         # In the background, so that the caller's own imports overlap the start of the processes.
@@ -66,7 +66,8 @@ class Tuner:
             result: TaskResult | TaskFailure
             try:
                 check_fits(task, self.machine)
-                self.results.register(self.machine.device, [task.spec])
+                if task.lease is None:  # A worker has registered by enrolling.
+                    self.results.register(self.machine.device, [task.spec])
                 with self._holding_card(observer):
                     result = tune(task, self.results, self.machine, new_runner, self._pool.size, observer)
             except TiletuneError as error:
@@ -113,13 +114,13 @@ class Tuner:
 
 
 def tune(
-    task: TuningTask, results: Results, machine: Machine, new_runner: NewRunner, compilers: int, observer: Observer
+    task: TuningTask, results: Backend, machine: Machine, new_runner: NewRunner, compilers: int, observer: Observer
 ) -> TaskResult:
     """Takes one task from its stored history to a stored winner."""
     problem, plan = Problem(task.spec.name, task.shape, machine.device, task.build), prepare(task, new_runner)
     started, history, others = time.monotonic(), results.history(problem), [each.shape for each in task.inputs[1:]]
     progress = SearchProgress(plan.configs, task.shape, history, plan.check_of, task.options.fresh, plan.size, others)
-    log = TrialLog(results, problem, machine.run, plan, progress)
+    log = TrialLog(results, problem, machine.run, plan, progress, task.lease)
     rechecker = Rechecker(plan, progress, log, new_runner, task.is_provisional)
 
     _search(Sweep(progress, results.hints(problem), task.options, compilers), rechecker.runner, log, observer)

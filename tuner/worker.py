@@ -1,62 +1,62 @@
 """The worker loop: claims shapes for one GPU and tunes them."""
 
 import contextlib
+import dataclasses
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 
 from tiletune.client.kernel import Kernel
-from tiletune.core.backend import Dispatcher, Results
+from tiletune.core.backend import Backend
 from tiletune.core.devices import Device
 from tiletune.core.errors import Denied, NotFound, TiletuneError, Unavailable, Unfit
 from tiletune.core.jobs import Lease, Offer
 from tiletune.core.tasks import SearchOptions, TaskFailure
 from tiletune.core.values import describe
-from tiletune.tuner.lease import LeaseKeeper, patiently
+from tiletune.tuner.lease import LeaseKeeper
 from tiletune.tuner.processes.child import START_SECONDS, Stopped, explain
+from tiletune.tuner.retries import patient, patiently
 from tiletune.tuner.shapes import task_for
 from tiletune.tuner.tuner import Tuner
 
 # Jobs come in bursts, so a worker asks less often the longer it has been idle.
 POLL_SECONDS = (0.05, 1.0)
 REST_AFTER_SECONDS = 10.0
+EXIT_SECONDS = 5.0
 
 log = logging.getLogger("tiletune.worker")
 
 
 class Worker:
-    """`trial_seconds` is the tuner's time limit. Code that hangs outside that limit lets the lease lapse."""
+    """Tunes the shapes that `backend` leases to one GPU, until `stop` is set.
+
+    `new_tuner` is given the backend that the tuner must use. `trial_seconds` is the tuner's time limit; code that hangs
+    outside that limit lets the lease lapse.
+    """
 
     def __init__(
-        self, dispatcher: Dispatcher, new_tuner: Callable[[Results], Tuner], stop: threading.Event, trial_seconds: float
+        self, backend: Backend, new_tuner: Callable[[Backend], Tuner], stop: threading.Event, trial_seconds: float
     ) -> None:
-        self._dispatcher, self._stop, self._is_enrolled = dispatcher, stop, False
-        self._attempts = LeaseKeeper(dispatcher, stop, stall_seconds=2 * (START_SECONDS + trial_seconds))
-        self.tuner = new_tuner(self._attempts)
-        self._tunables: Mapping[str, Kernel] = {}
+        self._backend, self._stop, self._is_enrolled = backend, stop, False
+        self._keeper = LeaseKeeper(backend, stop, stall_seconds=2 * (START_SECONDS + trial_seconds))
+        self.tuner = new_tuner(patient(backend, stop))
+        self._kernels: Mapping[str, Kernel] = {}
 
-    def enrol(self, tunables: Mapping[str, Kernel], waits: bool) -> None:
+    def enrol(self, kernels: Mapping[str, Kernel], waits: bool) -> None:
         """If it `waits`, the service may start later than the worker. A wrong token is an error either way."""
-        self._tunables, told = tunables, False
-        while True:
-            try:
-                self._dispatcher.enrol(self._offer())
-                self._is_enrolled = True
-                return
-            except Unavailable as error:
-                if not waits:
-                    raise
-                if not told:
-                    log.warning("%s; this worker keeps trying", error)
-                    told = True
-            if self._stop.wait(POLL_SECONDS[1]):
-                return
+        self._kernels = kernels
+        with contextlib.suppress(Stopped):
+            if waits:
+                patiently(self._enrol, self._stop, also_denied=False, longest_pause=POLL_SECONDS[1])
+            else:
+                self._enrol()
 
     def run(self, until_idle: bool, share: Callable[[Device], None]) -> None:
         """`share` is called whenever the winners may have changed."""
         machine = self.tuner.machine
-        log.info("worker %s ready on %s for %s", machine.run.id, machine.device.name, ", ".join(self._tunables))
+        log.info("worker %s ready on %s for %s", machine.run.id, machine.device.name, ", ".join(self._kernels))
         last_busy = time.monotonic()
         try:
             while not self._stop.is_set():
@@ -81,43 +81,45 @@ class Worker:
         if self._is_enrolled:
             self._is_enrolled = False
             with contextlib.suppress(TiletuneError):  # The lease then lapses.
-                self._dispatcher.leave(self.tuner.machine.run.id)
+                self._backend.leave(self.tuner.machine.run.id)
 
-    def _offer(self) -> Offer:
-        machine, tunables = self.tuner.machine, self._tunables.values()
-        builds = {tunable.name: tunable.build for tunable in tunables}
-        return Offer(machine.run, machine.device, [tunable.spec for tunable in tunables], builds)
+    def _enrol(self) -> None:
+        machine, kernels = self.tuner.machine, self._kernels.values()
+        builds = {kernel.name: kernel.build for kernel in kernels}
+        self._backend.enrol(Offer(machine.run, machine.device, [kernel.spec for kernel in kernels], builds))
+        self._is_enrolled = True
 
     def _claim(self) -> Lease | None:
         try:
-            return self._dispatcher.claim(self.tuner.machine.run.id)
+            return self._backend.claim(self.tuner.machine.run.id)
         except (Unavailable, Denied):
             self.tuner.rest()
             raise
         except NotFound:  # It was silent for so long that it was forgotten, or the database is a new one.
-            self._dispatcher.enrol(self._offer())
-            return self._dispatcher.claim(self.tuner.machine.run.id)
+            self._enrol()
+            return self._backend.claim(self.tuner.machine.run.id)
 
     def _work_on(self, lease: Lease, share: Callable[[Device], None]) -> None:
-        with self._attempts.holding(lease):
+        with self._keeper.holding(lease):
             try:
                 error = self._tune(lease)
             except Stopped:
-                log.info(
-                    "job %d: %s", lease.job, "cancelled or taken over" if self._attempts.is_lost else "handed back"
-                )
+                log.info("job %d: %s", lease.job, "cancelled or taken over" if self._keeper.is_lost else "handed back")
                 return
             with contextlib.suppress(Unavailable):
                 share(self.tuner.machine.device)
-            patiently(lambda: self._dispatcher.finish(lease.token, error), self._stop)
+            patiently(lambda: self._backend.finish(lease.token, error), self._stop)
 
     def _tune(self, lease: Lease) -> str | None:
         """Returns why the shape failed, if it did."""
-        tunable = self._tunables[lease.kernel]
+        kernel = self._kernels[lease.kernel]
         try:
-            shape = tunable.parse_shape(lease.shape)
-            (outcome,) = self.tuner.run([task_for(tunable, shape, SearchOptions(budget=lease.budget))], self._attempts)
+            shape = kernel.parse_shape(lease.shape)
+            task = task_for(kernel, shape, SearchOptions(budget=lease.budget))
+            (outcome,) = self.tuner.run([dataclasses.replace(task, lease=lease.token)], self._keeper)
             if isinstance(outcome, TaskFailure):
+                if not isinstance(outcome.error, Unfit):
+                    self._keeper.check_held(lease)  # Finals under a lost lease fail, as they choose no winner.
                 raise outcome.error
         except (Stopped, Unfit):
             raise
@@ -130,3 +132,31 @@ class Worker:
         subject, winner = f"{lease.kernel} {describe(shape)}", outcome.winner
         log.info("job %d: %s: %.2f us with %s", lease.job, subject, winner.time_us, describe(winner.config))
         return None
+
+
+def run_workers(
+    workers: Sequence[Worker], stop: threading.Event, until_idle: bool, share: Callable[[Device], None]
+) -> None:
+    """Runs each in a thread. Once `stop` is set, or one of them fails, each hands its shape back."""
+
+    def run(each: Worker, outcome: Future[None]) -> None:
+        try:
+            each.run(until_idle, share)
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    busy = {Future[None]() for _ in workers}
+    for arguments in zip(workers, busy, strict=True):
+        # A daemon, so that a declaration that hangs cannot keep the process from ending.
+        threading.Thread(target=run, args=arguments, name="tiletune-worker", daemon=True).start()
+    try:
+        while busy and not stop.is_set():
+            ended, busy = wait(busy, 0.2, FIRST_EXCEPTION)
+            for outcome in ended:
+                outcome.result()
+    finally:
+        stop.set()
+        for each in workers:
+            each.tuner.close()
+        wait(busy, EXIT_SECONDS)

@@ -20,7 +20,6 @@ from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Finals, Status, Trial
 from tiletune.core.snapshots import Form
 from tiletune.core.values import Config, Shape
-from tiletune.store.transfer.exports import Selection
 
 router = APIRouter()
 
@@ -53,7 +52,7 @@ def shape(
     reports = service.store.reports
     record = reports.record(id, MOST_REIGNS, MOST_CONFIGS)
     if format == "csv":
-        return download(service.store, Form.CSV, Selection(problem_id=id))
+        return download(service.store, Form.CSV, problem_id=id)
     problem, fastest, winner = record.problem, record.fastest, record.own and record.own.winner
     passed, default = record.statuses.get(Status.OK, 0), record.finals.default if record.finals else None
     ranked = Window(page, passed, size=TRIALS_PER_PAGE)

@@ -9,7 +9,6 @@ from fastapi.responses import StreamingResponse
 from tiletune.api.state import Service
 from tiletune.core.snapshots import Form
 from tiletune.store import Store
-from tiletune.store.transfer.exports import Selection
 
 router = APIRouter(prefix="/v1")
 
@@ -25,14 +24,16 @@ def export(
     service: Service, form: Form = Form.WINNERS, kernel: str | None = None, device: str | None = None
 ) -> StreamingResponse:
     """What `tiletune export` writes: a snapshot of the winners, the same with all trials, or the trials as CSV."""
-    return download(service.store, form, Selection(kernel, device))
+    return download(service.store, form, kernel, device)
 
 
-def download(store: Store, form: Form, selection: Selection) -> StreamingResponse:
+def download(
+    store: Store, form: Form, kernel: str | None = None, device: str | None = None, problem_id: int | None = None
+) -> StreamingResponse:
     """It is written to a file first, so that a slow reader holds no database connection."""
     file = tempfile.TemporaryFile()  # noqa: SIM115  The response closes it.
     try:
-        store.export(form, selection, file.write)
+        store.export(form, file.write, kernel=kernel, device=device, problem_id=problem_id)
     except BaseException:
         file.close()
         raise

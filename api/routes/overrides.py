@@ -26,7 +26,7 @@ async def pin(service: Service, pin: Pin) -> Answer:
     The answer is what the shape is served from now on.
     """
     problem = pin.problem(await service.current_view())
-    await run_in_threadpool(service.store.pin, problem, pin.config)
+    await run_in_threadpool(service.store.set_pin, problem, pin.config)
     return (await service.current_view()).answer_for(problem)
 
 

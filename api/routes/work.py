@@ -1,14 +1,17 @@
-"""The routes that workers call: `core.results.Dispatcher` over HTTP. Any request may be repeated."""
+"""The routes that workers and `tiletune tune --url` call. Any request may be repeated."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Body
 from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
 
 from tiletune.api.state import Service
 from tiletune.core import limits
 from tiletune.core.backend import History
+from tiletune.core.devices import Device
 from tiletune.core.jobs import Lease, Offer
+from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Finals, Problem, Run, Trial, Winner
 from tiletune.core.values import LONGEST_TEXT, Config
 from tiletune.store.results.trials import hinting_winners
@@ -17,6 +20,29 @@ router = APIRouter(prefix="/v1/work", tags=["workers"])
 
 Text = Annotated[str, Body(embed=True, max_length=LONGEST_TEXT)]
 TheProblem = Annotated[Problem, Body(embed=True)]
+
+
+class Upload(BaseModel):
+    token: str | None = Field(max_length=LONGEST_TEXT, description="The lease's, or null for results outside a job")
+    problem: Problem
+    run: Run
+
+
+class TrialsUpload(Upload):
+    trials: list[Trial] = Field(max_length=limits.MOST_TRIALS)
+
+
+class FinalsUpload(Upload):
+    finals: Finals
+    outdated: list[str]
+
+
+@router.post("/register")
+def register(
+    service: Service, device: Device, specs: Annotated[list[KernelSpec], Body(max_length=limits.MOST_KERNELS)]
+) -> None:
+    """As on enrolling, an older declaration of a kernel takes no axis or value away from the rest of the fleet."""
+    service.store.register(device, specs, keep_wider=True)
 
 
 @router.post("/enrol")
@@ -58,20 +84,13 @@ async def hints(service: Service, problem: TheProblem) -> list[Config]:
 
 
 @router.post("/trials")
-def add_trials(
-    service: Service,
-    token: Text,
-    problem: Problem,
-    run: Run,
-    trials: Annotated[list[Trial], Body(max_length=limits.MOST_TRIALS)],
-) -> None:
-    service.store.add_trials(problem, run, trials, token=token)
+def add_trials(service: Service, upload: TrialsUpload) -> None:
+    service.store.add_trials(upload.problem, upload.run, upload.trials, lease=upload.token)
 
 
 @router.post("/finals")
-async def add_finals(
-    service: Service, token: Text, problem: Problem, run: Run, finals: Finals, outdated: Annotated[list[str], Body()]
-) -> Winner | None:
-    winner = await run_in_threadpool(service.store.add_finals, problem, run, finals, outdated, token=token)
+async def add_finals(service: Service, upload: FinalsUpload) -> Winner | None:
+    records = upload.problem, upload.run, upload.finals, upload.outdated
+    winner = await run_in_threadpool(service.store.add_finals, *records, lease=upload.token)
     await service.current_view()
     return winner

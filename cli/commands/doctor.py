@@ -1,5 +1,6 @@
 """`tiletune doctor`."""
 
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiletune.cli import options
-from tiletune.cli.machine import open_for_writing
 from tiletune.cli.output import print_json, print_table
 from tiletune.client.device import gpu_count, probe
 from tiletune.client.winners import http
@@ -73,9 +73,11 @@ def _tuning() -> Iterator[Check]:
 
 
 def _database(db: str | None) -> Check:
+    from tiletune.store import Store
+
     try:
-        store = open_for_writing(db)
-        return Check("database", True, f"{store.database.name}, {len(store.view().winners)} winners")
+        with contextlib.closing(Store(db, writes=True)) as store:
+            return Check("database", True, f"{store.name}, {len(store.view().winners)} winners")
     except TiletuneError as error:
         return Check("database", False, str(error))
 

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tiletune.cli import options
-from tiletune.cli.machine import open_for_writing
 from tiletune.cli.output import print_json, say
 from tiletune.compat.environment import missing_library
 from tiletune.core import snapshots
@@ -52,8 +51,10 @@ def serve(
     as_json: options.Json = False,
 ) -> None:
     """Run the service."""
-    with listen(host, port) as listener:
-        _serve(listener, open_for_writing(db, lease_seconds), as_json)
+    from tiletune.store import Store
+
+    with listen(host, port) as listener, contextlib.closing(Store(db, lease_seconds, writes=True)) as store:
+        _serve(listener, store, as_json)
 
 
 def up(
@@ -64,8 +65,10 @@ def up(
     as_json: options.Json = False,
 ) -> None:
     """Run the service and a worker per GPU, with the shipped results, and queue the starter suite."""
-    with listen(host, port) as listener:
-        (store := open_for_writing(db)).merge(snapshots.shipped_archive())
+    from tiletune.store import Store
+
+    with listen(host, port) as listener, contextlib.closing(Store(db, writes=True)) as store:
+        store.merge(snapshots.shipped_archive())
         if reason := missing_library():
             say(f"No worker is started: {reason}.")
         with contextlib.nullcontext() if reason else _workers(db, modules or []):

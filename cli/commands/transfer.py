@@ -1,26 +1,18 @@
 """`tiletune export` and `tiletune import`."""
 
 import contextlib
-import dataclasses
-import gzip
-import os
-import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tiletune.cli import machine, options
+from tiletune.backends import open_backend
+from tiletune.cli import options, result_files
 from tiletune.cli.output import print_json
-from tiletune.client.winners import http
 from tiletune.core import snapshots
 from tiletune.core.errors import BadInput
-from tiletune.core.files import read_content, replacing
+from tiletune.core.limits import LARGEST_IMPORT
 from tiletune.core.snapshots import Form
-
-REQUEST_SECONDS = 1800
-LARGEST_DOWNLOAD = 2**33
 
 
 def export(
@@ -35,22 +27,9 @@ def export(
     """Write the winners, or all trials, to a file."""
     is_csv = file.name.lower().removesuffix(".gz").endswith(".csv")
     form = Form.CSV if is_csv else Form.TRIALS if trials else Form.WINNERS
-    if url := options.service_url(url, db):
-        asked = {"form": form.value, "kernel": kernel, "device": device}
-        content = http.get(url, "/v1/export", asked, REQUEST_SECONDS, most_bytes=LARGEST_DOWNLOAD)
-        if not content.startswith(b'"kernel",' if is_csv else b'{"format":'):
-            raise http.not_our_service(url)
-        with _writing(file) as write:
-            write(content)
-    else:
-        from tiletune.store import Store
-        from tiletune.store.db.database import require_existing
-        from tiletune.store.transfer.exports import Selection
-
-        require_existing(db)  # A mistyped name would replace a good file with an empty one.
-        store = Store(db)
-        with contextlib.closing(store.database), _writing(file) as write:
-            store.export(form, Selection(kernel, device), write)
+    # A mistyped database would replace a good file with an empty one.
+    with options.backend_for(url, db, must_exist=True) as backend, result_files.writing(file) as write:
+        backend.export(form, write, kernel=kernel, device=device)
     size = file.stat().st_size
     if as_json:
         print_json({"file": str(file), "form": form, "bytes": size})
@@ -60,61 +39,32 @@ def export(
 
 
 def import_(
-    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A snapshot, gzipped or not.")] = None,
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]",
+            help=f"A snapshot, gzipped or not. A service takes up to {LARGEST_IMPORT >> 20} MiB, unpacked, and needs "
+            "the operator's token.",
+        ),
+    ] = None,
     shipped: Annotated[bool, typer.Option("--shipped", help="The results that came with the package.")] = False,
+    url: options.UrlUnlessDatabase = None,
     db: options.Database = None,
     as_json: options.Json = False,
 ) -> None:
-    """Add a snapshot's results to the database."""
+    """Add a snapshot's results to a database or a service."""
     if (file is None) != shipped:
         raise BadInput("name a file, or give --shipped")
-    if os.environ.get("TILETUNE_URL") and not (db or os.environ.get("TILETUNE_DB")):
-        raise BadInput("TILETUNE_URL names a service, but an import goes into a database; name it with --db")
-    with _blaming(path := file or snapshots.SHIPPED_TRIALS_PATH):
-        content = snapshots.decode_archive(read_content(path))
-    store = machine.open_for_writing(db)
-    with _blaming(path):
-        added = store.merge(content)
-    machine.update_cache(store, also={record.problem.device.key for record in content.snapshot.records})
+    url, path = options.service_url_unless_database(url, db), file or snapshots.SHIPPED_TRIALS_PATH
+    content = result_files.read_archive(path, LARGEST_IMPORT if url else None)
+    with contextlib.closing(open_backend(url, db, writes=True)) as backend, result_files.blaming(path):
+        added = backend.merge(content)
     if as_json:
-        print_json(dataclasses.asdict(added))
+        print_json(added)
     else:
-        print(f"New in {store.database.name}: {added.winners} winners, {added.trials} trials, {added.faults} faults.")
+        print(f"New in {backend.name}: {added.winners} winners, {added.trials} trials, {added.faults} faults.")
         if added.winners_skipped:
             reasons = "were there already or are withdrawn, or yield to a newer one, a pin or a fault"
             print(f"{added.winners_skipped} winners {reasons}.")
         if added.runs_withdrawn:
             print(f"{added.runs_withdrawn} runs are withdrawn in the file, and now here too.")
-
-
-@contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except BadInput as error:
-        remedy = "nothing was imported; give a JSON file that `tiletune export` wrote"
-        raise BadInput(f"cannot import {path}: {error}; {remedy}") from error
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[Callable[[bytes], object]]:
-    try:
-        if _belongs_to_database(path) or (path.exists() and not path.is_file()):
-            raise BadInput(f"{path} is a database, a folder or a device, so it is left as it is; name a file")
-        with replacing(Path(os.path.realpath(path))) as file:
-            if path.suffix.lower() == ".gz":
-                # With no name and no time in it, the same results give the same bytes.
-                with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as packed:
-                    yield packed.write
-            else:
-                yield file.write
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror or error}; name a file in a writable folder") from error
-
-
-def _belongs_to_database(path: Path) -> bool:
-    """SQLite keeps part of a database in files beside it."""
-    if not (main := Path(re.sub(r"-(wal|shm|journal)$", "", str(path)))).is_file():
-        return False
-    with main.open("rb") as file:
-        return file.read(16).startswith(b"SQLite format")

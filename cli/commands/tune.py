@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tiletune.backends import open_backend
+from tiletune.backends.http import check_may_upload
 from tiletune.cli import machine, options
 from tiletune.cli.output import say
 from tiletune.cli.shape_files import read_shapes
@@ -49,6 +52,10 @@ def tune(
     gpu: Annotated[int, typer.Option(min=0, help="Which GPU to tune on.")] = 0,
     trial_seconds: options.TrialSeconds = options.TRIAL_SECONDS,
     modules: options.Modules = None,
+    url: Annotated[
+        str | None,
+        typer.Option(help="Store the results in this service, not a database. Token: a worker's, in TILETUNE_TOKEN."),
+    ] = None,
     db: options.Database = None,
     as_json: options.Json = False,
 ) -> None:
@@ -56,6 +63,8 @@ def tune(
     if run and (kernel is None or shapes or suite):
         raise BadInput("--run takes a command, and no --shapes or --suite: tiletune tune --run -- python app.py")
     check_strategy(strategy)
+    if url := url and options.service_url(url, db):
+        check_may_upload(url)
     machine.require_libraries()
     start_fork_server()  # It imports torch while this process does.
 
@@ -65,13 +74,15 @@ def tune(
 
     settings, modules = SearchOptions(strategy, budget, seconds, seed, fresh), modules or []
     given, report = options.assignments(None if run else axes), Report()
-    store = machine.open_for_writing(db, shares_faults=True)
 
     with (
+        contextlib.closing(open_backend(url, db, writes=True)) as backend,
         contextlib.closing(CompilePool(modules, trial_seconds)) as pool,
-        contextlib.closing(Tuner(store, pool, modules, gpu, trial_seconds)) as tuner,
+        contextlib.closing(Tuner(backend, pool, modules, gpu, trial_seconds)) as tuner,
         tempfile.TemporaryDirectory(prefix="tiletune-", ignore_cleanup_errors=True) as folder,
     ):
+        if not url and os.environ.get("TILETUNE_URL"):
+            say(f"The results go to {backend.name}, not to the service in TILETUNE_URL; --url sends them there.")
         gpus, kernels = machine.count_gpus(tuner), machine.load_quietly(modules)
         if run:
             tune_now = functools.partial(_tune_now, tuner, settings)
@@ -89,7 +100,7 @@ def tune(
             raise
         finally:
             with contextlib.suppress(Unavailable):  # The shapes that it cost are reported below.
-                machine.share_winners(store, tuner.machine.device)
+                backend.share(tuner.machine.device)
 
     report.show(tuner.machine.device.name, as_json)
     if report.exit_code:

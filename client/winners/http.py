@@ -37,8 +37,9 @@ def get(
 
 
 def call(url: str, method: str, route: str, body: object, timeout: float, /, **parameters: object) -> Any:
-    """Sends `body` as JSON, unless it is None, and returns the parsed answer."""
-    content = _request(url, method, route, parameters, None if body is None else codec.dumps(body), timeout)
+    """Sends `body` as JSON, unless it is None or bytes already, and returns the parsed answer."""
+    sent = body if body is None or isinstance(body, bytes) else codec.dumps(body)
+    content = _request(url, method, route, parameters, sent, timeout)
     try:
         return json.loads(content)
     except ValueError as error:

@@ -17,8 +17,8 @@ from tiletune.store.db.schema import bring_up_to_date
 
 
 class Database:
-    def __init__(self, location: str | None = None) -> None:
-        """`location` is a URL or a file's path; the default is `TILETUNE_DB`, else the user's data folder."""
+    def __init__(self, location: str | None = None, writes: bool = False) -> None:
+        """Takes the arguments of `Store`."""
         place = locate(location)
         url, self.url, self.path, self.name = place.url, place.public_url, place.path, place.name
         try:
@@ -28,6 +28,8 @@ class Database:
                 bring_up_to_date(self._engine, self.name)
                 if self.path:
                     sqlite.switch_to_wal(self._engine)
+                if writes:
+                    self.check_writable()
             except BaseException:
                 self.close()
                 raise

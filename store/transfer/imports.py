@@ -11,6 +11,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tiletune.core import codec
+from tiletune.core.backend import Imported
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import MADE_UP_SIZE, SHIPPED_HOST, Fault, Problem, Run, Status, Winner
@@ -30,19 +31,6 @@ TURN_SECONDS = 1.0
 PAUSE_SECONDS = 0.15
 _TRIALS_PER_STATEMENT = 500
 _NO_CARD = "no card named"
-
-
-@dataclasses.dataclass(frozen=True)
-class Imported:
-    """How many records were new."""
-
-    winners: int
-    trials: int
-    faults: int
-    winners_skipped: int
-    """The store had them already, or a newer winner, a pin or a fault that outranks them."""
-    runs_withdrawn: int
-    """The store had them, and the file withdraws them."""
 
 
 def merge(database: Database, archive: Archive) -> Imported:

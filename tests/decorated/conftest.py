@@ -11,7 +11,7 @@ import torch
 
 from tests.decorated import toys
 from tests.tuning import result_of
-from tiletune.cli.machine import share_winners
+from tiletune.backends.sharing import share_winners
 from tiletune.client import hooks, refresh, runtime
 from tiletune.compat.tensors import followed_by
 from tiletune.core.errors import TiletuneError

@@ -9,7 +9,7 @@ from sqlalchemy import select
 from tests.conftest import HAS_GPU
 from tests.decorated import misjudged
 from tests.release.saved import saved
-from tiletune.cli.machine import share_winners
+from tiletune.backends.sharing import share_winners
 from tiletune.client import refresh
 from tiletune.store import Store
 from tiletune.store.db import rows

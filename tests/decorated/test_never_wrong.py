@@ -13,13 +13,12 @@ import warnings
 
 import pytest
 
-from tiletune.cli.machine import share_winners
+from tiletune.backends.sharing import share_winners
 from tiletune.client import refresh
 from tiletune.core import snapshots
 from tiletune.core.errors import NoRightConfig
 from tiletune.core.snapshots import Form
 from tiletune.store import Store
-from tiletune.store.transfer.exports import Selection
 
 SOURCE = """
 import torch, triton
@@ -79,7 +78,7 @@ class Project:
 
 def move_results(tuner, folder, number):
     """To another database, as if to another machine."""
-    tuner.results.export(Form.TRIALS if number % 2 else Form.WINNERS, Selection(), (pieces := []).append)
+    tuner.results.export(Form.TRIALS if number % 2 else Form.WINNERS, (pieces := []).append)
     tuner.results = Store(str(folder / f"moved{number}.db"))
     tuner.results.merge(snapshots.decode_archive(b"".join(pieces)))
     share_winners(tuner.results, tuner.machine.device)

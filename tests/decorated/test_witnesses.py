@@ -13,7 +13,6 @@ from tests.decorated import toys
 from tiletune.client import autotune
 from tiletune.core.errors import NoRightConfig, TiletuneError
 from tiletune.core.snapshots import Form
-from tiletune.store.transfer.exports import Selection
 
 pytestmark = pytest.mark.filterwarnings("ignore:tiletune has no winner")
 
@@ -62,7 +61,7 @@ def sums_are_right(kernel, columns, device):
 
 
 def stored(store):
-    store.export(Form.WINNERS, Selection(), (pieces := []).append)
+    store.export(Form.WINNERS, (pieces := []).append)
     return json.loads(b"".join(pieces))
 
 

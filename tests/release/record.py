@@ -21,7 +21,6 @@ from tiletune.core.misses import Miss
 from tiletune.core.records import AGAINST_DEFAULT, Problem, Run, Status, Trial
 from tiletune.core.snapshots import Form
 from tiletune.store import Store
-from tiletune.store.transfer.exports import Selection
 
 URL = "http://127.0.0.1:8720"
 SPEC = KernelSpec(
@@ -52,7 +51,7 @@ def fill(store):
     for tuned in (problem(100), problem(100, H100), problem(200), problem(400)):
         store.add_trials(tuned, RUN, [timed({"BLOCK": 3}, 9.0), Trial({"BLOCK": 9}, Status.TOO_LARGE, reason="full")])
         store.add_finals(tuned, RUN, finals({"BLOCK": 2}))
-    store.pin(problem(200), {"BLOCK": 3})
+    store.set_pin(problem(200), {"BLOCK": 3})
     wrong = Trial({"BLOCK": 5}, Status.WRONG, reason="1 element is off", check=f"{AGAINST_DEFAULT}abcd")
     store.add_trials(problem(400), RUN, [wrong, Trial({"BLOCK": 6}, Status.CRASH, reason="illegal address")])
     store.add_finals(problem(800), SICK_RUN, finals({"BLOCK": 4}))
@@ -64,7 +63,7 @@ def fill(store):
 
 
 def exported(store, form):
-    store.export(form, Selection(), (content := io.BytesIO()).write)
+    store.export(form, (content := io.BytesIO()).write)
     return content.getvalue()
 
 
@@ -74,9 +73,9 @@ def _leave_uploads(token, data_home):
     down = mock.patch("tiletune.client.winners.http.call", side_effect=Unavailable("down"))
     with down, mock.patch.dict(os.environ, XDG_DATA_HOME=str(data_home)):
         remote = HttpBackend(URL, stop)
-        remote.add_trials(problem(1600), RUN, [timed({"BLOCK": 7}, 2.0), timed(DEFAULT, 3.0)], token=token)
+        remote.add_trials(problem(1600), RUN, [timed({"BLOCK": 7}, 2.0), timed(DEFAULT, 3.0)], lease=token)
         for upload in (
-            lambda: remote.add_finals(problem(1600), RUN, finals({"BLOCK": 7}), token=token),
+            lambda: remote.add_finals(problem(1600), RUN, finals({"BLOCK": 7}), lease=token),
             lambda: remote.finish(token, None),
         ):
             with contextlib.suppress(Unavailable):

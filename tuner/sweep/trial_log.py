@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tiletune.core.backend import Results
+from tiletune.core.backend import Backend
 from tiletune.core.errors import TiletuneError
 from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.values import Shape, describe
@@ -12,8 +12,11 @@ from tiletune.tuner.sweep.progress import SearchProgress
 
 
 class TrialLog:
-    def __init__(self, results: Results, problem: Problem, run: Run, plan: Plan, progress: SearchProgress) -> None:
+    def __init__(
+        self, results: Backend, problem: Problem, run: Run, plan: Plan, progress: SearchProgress, lease: str | None
+    ) -> None:
         self._results, self._problem, self._run, self._plan, self._progress = results, problem, run, plan, progress
+        self._lease = lease
         self.dissents: list[Trial] = []
         """They are not stored until it is decided who is wrong."""
         self.measured = 0
@@ -37,10 +40,12 @@ class TrialLog:
 
     def store(self, trial: Trial, shape: Shape | None) -> None:
         problem = dataclasses.replace(self._problem, shape=shape or self._problem.shape)
-        self._results.add_trials(problem, self._run, [trial])
+        self._results.add_trials(problem, self._run, [trial], lease=self._lease)
 
     def store_finals(self, finals: Finals) -> Winner:
-        winner = self._results.add_finals(self._problem, self._run, finals, self._progress.outdated_checks)
+        winner = self._results.add_finals(
+            self._problem, self._run, finals, self._progress.outdated_checks, lease=self._lease
+        )
         if winner is None:
             inputs = self._plan.inputs
             raise TiletuneError(f"the finalists of {inputs} were found faulty, or withdrawn, meanwhile; tune it again")

@@ -1,0 +1,35 @@
+"""Adds the results in an uploaded file."""
+
+from fastapi import APIRouter, Request
+from fastapi.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
+
+from tiletune.api.state import Service
+from tiletune.core import snapshots
+from tiletune.core.backend import Imported
+from tiletune.core.errors import BadInput
+from tiletune.core.files import unpacked
+from tiletune.core.limits import LARGEST_IMPORT
+
+router = APIRouter(prefix="/v1")
+
+_BODY = {
+    "required": True,
+    "description": f"A file that `tiletune export` wrote, gzipped or not, of at most {LARGEST_IMPORT} bytes unpacked",
+    "content": {"application/json": {"schema": {"type": "object"}}},
+}
+
+
+@router.post("/import", openapi_extra={"requestBody": _BODY})
+async def import_(request: Request, service: Service) -> Imported:
+    """What `tiletune import` does. A file that is damaged or too large changes nothing."""
+    try:
+        body = await request.body()
+    except ClientDisconnect as error:
+        raise BadInput("the upload is cut short") from error
+    async with service.importing:
+        added = await run_in_threadpool(
+            lambda: service.store.merge(snapshots.decode_archive(unpacked(body, LARGEST_IMPORT)))
+        )
+    await service.current_view()
+    return added
