@@ -23,16 +23,16 @@ def side_by_side(contenders: Mapping[str, Callable[..., Any]], inputs: Sequence[
     """Median µs per call by graph replay. Contenders take turns, on the same copies of the inputs."""
     from tiletune.tuner.measure.timing import Timer
 
-    watch = Timer(inputs, "graph", cache)
+    timer = Timer(inputs, "graph", cache)
     for call in contenders.values():
         call(*inputs)
-    quickest = min(watch.sample(watch.prepare(call, 4)) for call in contenders.values())
-    bursts = [(name, watch.prepare(call, watch.launches_for(SAMPLE_US, quickest))) for name, call in contenders.items()]
+    quickest = min(timer.sample(timer.prepare(call, 4)) for call in contenders.values())
+    bursts = [(name, timer.prepare(call, timer.launches_for(SAMPLE_US, quickest))) for name, call in contenders.items()]
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(ROUNDS):
         first = turn % len(bursts)
-        for name, burst in bursts[first:] + bursts[:first]:
-            samples[name].append(watch.sample(burst))
+        for name, batch in bursts[first:] + bursts[:first]:
+            samples[name].append(timer.sample(batch))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -19,7 +19,7 @@ from tiletune.core.tasks import SearchOptions, TaskFailure
 from tiletune.core.values import Config, Shape, describe
 from tiletune.store import Store
 from tiletune.tuner.compile.pool import CompilePool
-from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.processes.fork_server import start_fork_server
 from tiletune.tuner.shapes import task_for
 from tiletune.tuner.tuner import Tuner
 

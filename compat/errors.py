@@ -20,3 +20,10 @@ def _would_not_compile(error: BaseException) -> bool:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals.get("__name__", "")
     return frame.f_code.co_name == "_new_static_assert" or module in ("triton.language.semantic", "triton._utils")
+
+
+def is_too_large(error: Exception) -> bool:
+    """Whether the binary needs more shared memory, registers or threads than the device has."""
+    from triton.runtime.errors import OutOfResources
+
+    return isinstance(error, OutOfResources)

@@ -14,8 +14,10 @@ from triton.runtime.jit import JITFunction
 
 from tests.sources import HEADER
 from tiletune.compat import compiler_settings
+from tiletune.compat.compiler import aim_at
+from tiletune.compat.dry_runs import Target, watch_launches
 from tiletune.tuner.compile import compiler
-from tiletune.tuner.compile.compiler import Compiler, Target, aim_at, watch_launches
+from tiletune.tuner.compile.compiler import Compiler
 
 SOURCE = """
 import marks

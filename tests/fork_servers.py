@@ -5,7 +5,7 @@ import multiprocessing
 from multiprocessing import forkserver
 from unittest import mock
 
-from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.processes.fork_server import start_fork_server
 
 _set_preload = multiprocessing.set_forkserver_preload
 

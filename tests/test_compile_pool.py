@@ -19,7 +19,9 @@ FAULTS = ["none", "refused", "compiler_abort", "compiler_overrun", "compiler_gre
 PLAN = f"""
 import pickle, sys, torch
 from tests import toy_kernels
-from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
+from tiletune.compat.dry_runs import Target
+from tiletune.compat.compiler import aim_at
+from tiletune.compat.dry_runs import watch_launches
 aim_at(Target("cuda", 90, 32))
 with watch_launches(dry=True) as seen:
     for fault in {FAULTS}:
@@ -32,7 +34,9 @@ SCRIPT = """
 import pickle, sys, torch, triton, triton.language as tl
 from triton.language import sum as total
 from triton.language.extra import libdevice
-from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
+from tiletune.compat.dry_runs import Target
+from tiletune.compat.compiler import aim_at
+from tiletune.compat.dry_runs import watch_launches
 
 WIDTH, KIND = 32, tl.constexpr(tl.float16)
 

@@ -26,6 +26,7 @@ from tiletune.client.registry import find_kernel
 from tiletune.client.winners import disk_cache, miss_reporter, sources
 from tiletune.client.winners.device_winners import DeviceWinners
 from tiletune.client.winners.loader import WinnerLoader
+from tiletune.compat.dry_runs import watch_launches
 from tiletune.core import codec, snapshots
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
@@ -35,7 +36,6 @@ from tiletune.core.records import Build, Fault, Status, Trial
 from tiletune.core.snapshots import LazySnapshot
 from tiletune.kernels.routing import routing
 from tiletune.kernels.swiglu.tuning import SWIGLU
-from tiletune.tuner.compile.compiler import watch_launches
 
 ROOT = Path(__file__).parents[1]
 NVL = dataclasses.replace(H200, name="NVIDIA H200 NVL")
@@ -191,7 +191,9 @@ def test_precompile_covers_every_binary_that_a_range_of_sizes_needs(monkeypatch)
 import json, torch
 from tiletune.client import precompile, runtime
 from tiletune.client.registry import find_kernel
-from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
+from tiletune.compat.dry_runs import Target
+from tiletune.compat.compiler import aim_at
+from tiletune.compat.dry_runs import watch_launches
 aim_at(Target("cuda", 90, 32))
 sizes, cpu = range(1, 300), torch.device("cpu")
 for name, axis, rest in [("swiglu", "rows", {"width": 6}), ("routing", "tokens", {"experts": 24, "topk": 3})]:
@@ -214,7 +216,9 @@ def test_precompile_covers_sizes_that_must_fill_blocks_and_tiles(monkeypatch):
 import json, torch
 from tiletune.client import precompile, runtime
 from tiletune.client.registry import find_kernel
-from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
+from tiletune.compat.dry_runs import Target
+from tiletune.compat.compiler import aim_at
+from tiletune.compat.dry_runs import watch_launches
 aim_at(Target("cuda", 90, 32))
 tunable, cpu = find_kernel("blocksparse"), torch.device("cpu")
 rest = {"mode": "dsd", "block": 64, "k": 64, "density": 0.5, "dtype": "bf16"}

@@ -16,7 +16,7 @@ from tiletune.core.errors import BadInput, CodeChanged, TiletuneError
 from tiletune.core.records import Status
 from tiletune.core.tasks import SearchOptions
 from tiletune.tuner.compile.pool import CompilePool
-from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.processes.fork_server import start_fork_server
 from tiletune.tuner.tuner import Tuner
 
 SHAPE = {"n": 2**22 if HAS_GPU else 1024}

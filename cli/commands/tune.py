@@ -23,7 +23,7 @@ from tiletune.core.errors import BadInput, NotFound, Unavailable
 from tiletune.core.names import full_name
 from tiletune.core.tasks import SearchOptions, TaskFailure, TaskResult, TuningTask
 from tiletune.core.values import Config, canonical
-from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.processes.fork_server import start_fork_server
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES, check_strategy
 from tiletune.tuner.shapes import check_fits, task_for
 

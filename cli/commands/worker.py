@@ -11,7 +11,7 @@ from tiletune.backends import open_backend
 from tiletune.cli import machine, options
 from tiletune.cli.output import print_json
 from tiletune.core.errors import BadInput
-from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.processes.fork_server import start_fork_server
 from tiletune.tuner.queueing import queue_suite
 
 

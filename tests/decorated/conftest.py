@@ -17,7 +17,7 @@ from tiletune.compat.tensors import followed_by
 from tiletune.core.errors import TiletuneError
 from tiletune.core.tasks import SearchOptions, TaskFailure
 from tiletune.tuner.compile.pool import CompilePool
-from tiletune.tuner.processes.child import start_fork_server
+from tiletune.tuner.processes.fork_server import start_fork_server
 from tiletune.tuner.recording import allocations, program, recorder
 from tiletune.tuner.tuner import Tuner
 
@@ -82,8 +82,3 @@ def tune_program(record, tuner):
         return outcomes
 
     return run
-
-
-def pytest_itemcollected(item):
-    if item.path.name == "test_launching.py":
-        item.add_marker(pytest.mark.oldest_triton)

@@ -19,7 +19,7 @@ from tiletune.core.errors import BadInput
 
 BLOCKS = {"BLOCK": [64, 128, 256]}
 
-pytestmark = pytest.mark.filterwarnings("ignore:tiletune has no winner")
+pytestmark = [pytest.mark.filterwarnings("ignore:tiletune has no winner"), pytest.mark.oldest_triton]
 
 
 def make(configs=BLOCKS, key=("n",), function=toys.double, **options):

@@ -15,7 +15,7 @@ from tests.decorated import toys
 from tests.decorated.winners import serve
 from tiletune.client import autotune, refresh
 
-pytestmark = pytest.mark.filterwarnings("ignore:tiletune has no winner")
+pytestmark = [pytest.mark.filterwarnings("ignore:tiletune has no winner"), pytest.mark.oldest_triton]
 
 NUMBERS = itertools.count()
 

@@ -15,7 +15,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.decorated.winners import serve
 from tiletune.client import autotune, install
-from tiletune.tuner.compile.compiler import Target, aim_at
+from tiletune.compat.compiler import aim_at
+from tiletune.compat.dry_runs import Target
 
 BLOCKS = [2**power for power in range(4, 9)]
 

@@ -12,12 +12,14 @@ from tests.kernels.products import PERSISTENT, SAMPLED
 from tests.kernels.sequences import TMA
 from tests.records import BUILT_IN
 from tiletune.client.registry import load_kernels
+from tiletune.compat.compiler import aim_at
+from tiletune.compat.dry_runs import Target, watch_launches
 from tiletune.kernels.routing import gradient
 from tiletune.kernels.routing.launcher import launch_routing, launch_tables
 from tiletune.kernels.routing.request import logits_request, picks_request
 from tiletune.kernels.swiglu.launcher import launch_backward, launch_swiglu
 from tiletune.kernels.swiglu.request import Request
-from tiletune.tuner.compile.compiler import Compiler, Target, aim_at, watch_launches
+from tiletune.tuner.compile.compiler import Compiler
 from tiletune.tuner.shapes import suite_shapes
 
 TARGETS = {"sm_90": Target("cuda", 90, 32), "sm_80": Target("cuda", 80, 32), "gfx942": Target("hip", "gfx942", 64)}

@@ -8,8 +8,9 @@ import triton.language as tl
 from triton.compiler import CompiledKernel
 
 from benchmarks.calls import recorded_launches
+from tiletune.compat.compiler import aim_at
 from tiletune.compat.direct_launch import Launcher
-from tiletune.tuner.compile.compiler import Target, aim_at, watch_launches
+from tiletune.compat.dry_runs import Target, watch_launches
 
 
 @triton.jit

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import MockTensor
 
+from tiletune.compat.compiler import aim_at
+from tiletune.compat.dry_runs import Target
 from tiletune.kernels import helpers
-from tiletune.tuner.compile.compiler import Target, aim_at
 
 TARGETS = {"sm_90": Target("cuda", 90, 32), "sm_80": Target("cuda", 80, 32), "gfx942": Target("hip", "gfx942", 64)}
 

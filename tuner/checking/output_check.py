@@ -37,13 +37,13 @@ class OutputCheck:
     ) -> None:
         self.value, self.before, self._atol = value, before, atol
         self._has_own_tolerance = atol is not None or rtol is not None
-        self._least_size: torch.Tensor | None = None
-        self._rtol, self._typical = rtol or 0.0, 0.0
+        self.least_size: torch.Tensor | None = None
+        self.rtol, self._typical = rtol or 0.0, 0.0
         if value.is_floating_point():
             if rtol is None:
                 coarsest = max(_rtol(dtype) for dtype in (value.dtype, *dtypes) if dtype.is_floating_point)
-                self._rtol = max(coarsest, torch.finfo(value.dtype).eps)
-                self._rtol *= _SUM_ALLOWANCE if is_sum and value.itemsize == 2 else 1
+                self.rtol = max(coarsest, torch.finfo(value.dtype).eps)
+                self.rtol *= _SUM_ALLOWANCE if is_sum and value.itemsize == 2 else 1
             self._typical = self._median_change()
 
     @property
@@ -76,14 +76,14 @@ class OutputCheck:
             return False
         loose = copy.copy(self)
         if not self._has_own_tolerance:
-            loose._rtol = max(self._rtol, min(max(_NEAR_MISS * self._rtol, _LEAST_NEAR_RTOL), _MOST_NEAR_RTOL))
+            loose.rtol = max(self.rtol, min(max(_NEAR_MISS * self.rtol, _LEAST_NEAR_RTOL), _MOST_NEAR_RTOL))
         return not loose.mismatches(found).any()
 
     def like(self, value: torch.Tensor, least_size: torch.Tensor | None = None) -> "OutputCheck":
         """Of another value, with this tolerance. An element's error may be that of one of `least_size`."""
-        other = OutputCheck(value, torch.zeros_like(value), (), self._atol, self._rtol)
+        other = OutputCheck(value, torch.zeros_like(value), (), self._atol, self.rtol)
         if least_size is not None:
-            other._least_size = least_size.reshape(-1).nan_to_num(0, 0)
+            other.least_size = least_size.reshape(-1).nan_to_num(0, 0)
         return other
 
     def _compared(self, found: torch.Tensor) -> Iterator[tuple[int, Any, Any, torch.Tensor, torch.Tensor | None]]:
@@ -91,20 +91,20 @@ class OutputCheck:
             good, allowed = ours == wanted, None
             if wanted.is_floating_point():
                 allowed = self._allowed(wanted, before)
-                if self._least_size is not None:
-                    allowed = allowed.maximum(2 * self._rtol * self._least_size[start : start + _CHUNK])
+                if self.least_size is not None:
+                    allowed = allowed.maximum(2 * self.rtol * self.least_size[start : start + _CHUNK])
                 good |= (wanted.isfinite() & ((ours - wanted).abs() <= allowed)) | (ours.isnan() & wanted.isnan())
             yield start, ours, wanted, good, allowed
 
     def _allowed(self, wanted: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
         if self._atol is not None:
-            return self._atol + self._rtol * wanted.abs()
+            return self._atol + self.rtol * wanted.abs()
         change = _change(wanted, before)
         # A sum's error follows the size of its terms, which its neighbours show better than its own value.
         groups = torch.nn.functional.pad(change, (0, -len(change) % _NEIGHBOURS)).view(-1, _NEIGHBOURS)
         nearby = groups.median(dim=1).values.clamp(self._typical, _MOST_OVER_TYPICAL * self._typical)
-        rounding = min(self._rtol, _ROUNDINGS * torch.finfo(self.value.dtype).eps) * wanted.abs()
-        scaled = self._rtol * (change + nearby.repeat_interleave(_NEIGHBOURS)[: len(change)])
+        rounding = min(self.rtol, _ROUNDINGS * torch.finfo(self.value.dtype).eps) * wanted.abs()
+        scaled = self.rtol * (change + nearby.repeat_interleave(_NEIGHBOURS)[: len(change)])
         return torch.maximum(scaled, rounding)
 
     def _median_change(self) -> float:

@@ -1,57 +1,15 @@
-"""Separates compiling from launching.
+"""What runs in each process of the compile pool."""
 
-A dry run of a launcher yields what each of its Triton kernels would compile. Another process, which needs no GPU,
-compiles that into Triton's disk cache, where the real launch finds it. The program reads that cache too, so a binary
-that might come out differently in the other process is left to the real launch.
-"""
-
-import contextlib
-import hashlib
 import os
-import pickle
-import pkgutil
-import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tiletune.client.registry import load_kernels
-from tiletune.compat import compiler_settings, pickling, surroundings
-from tiletune.core.code_hash import values
-from tiletune.core.code_hash.reach import Reach
-from tiletune.core.code_hash.uses import Path, Step
+from tiletune.compat import compiler_settings
+from tiletune.compat.compiler import RequestCompiler, aim_at, hash_triton
+from tiletune.compat.dry_runs import Request
 from tiletune.core.records import Status
 from tiletune.tuner.processes.child import explain
-
-_DESCRIPTION = "_tiletune_description"
-_MOST_FUNCTIONS = 64
-_SCALARS = (type(None), bool, int, float, str)
-
-
-class Target(NamedTuple):
-    backend: str
-    arch: int | str
-    warp_size: int
-
-
-class Request(NamedTuple):
-    function: str | bytes
-    """Its path, or itself if it has none."""
-    facts: str
-    """A digest of its source and of the constants that it reads."""
-    specialization: bytes
-    """Pickled with the options, and passed only between this tuner's processes: JSON would lose named tuples."""
-    settings: tuple[tuple[str, str], ...]
-    key: str
-    """A digest of the key under which the real launch will look in Triton's cache."""
-    target: Target
-
-
-class _Description(NamedTuple):
-    function: str | bytes | None
-    """None if only this process can compile it."""
-    facts: str
-    reached: Reach
 
 
 class CompileResult(NamedTuple):
@@ -60,203 +18,23 @@ class CompileResult(NamedTuple):
     reason: str | None = None
 
 
-@dataclass
-class Launches:
-    requests: list[Request] = field(default_factory=list)
-    """The binaries that this process does not have yet."""
-    shared_memory: int = 0
-    """The most that any of the others needs."""
-
-
-@contextlib.contextmanager
-def watch_launches(dry: bool) -> Iterator[Launches]:
-    """Notes every Triton launch in the block. If `dry`, nothing is compiled or launched."""
-    from triton.runtime.jit import JITFunction
-
-    seen, real_run, real_compile = Launches(), JITFunction.run, JITFunction._do_compile
-
-    def run(function: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
-        binary = real_run(function, *args, warmup=warmup or dry, **kwargs)
-        if binary is not None:
-            seen.shared_memory = max(seen.shared_memory, binary.metadata.shared)
-        return binary
-
-    # Triton's `jit_cache_hook` would do, but it fails on constants that JSON cannot hold, such as a tuple of dtypes.
-    def skip_compiling(function: Any, key: str, signature: Any, device: Any, *rest: Any) -> None:
-        constants, options, attributes = rest[:3]
-        if request := _request(function, device, (signature, constants, attributes), options):
-            seen.requests.append(request)
-
-    JITFunction.run, JITFunction._do_compile = run, skip_compiling if dry else real_compile
-    try:
-        yield seen
-    finally:
-        JITFunction.run, JITFunction._do_compile = real_run, real_compile
-
-
-def aim_at(target: Target) -> None:
-    """Makes Triton compile for `target` without opening a GPU."""
-    import triton
-
-    triton.runtime.driver.set_active(_AbsentGpu(target))
-
-
-@dataclass(frozen=True)
-class _AbsentGpu:
-    target: Target
-
-    def get_current_target(self) -> Any:
-        from triton.backends.compiler import GPUTarget
-
-        return GPUTarget(*self.target)
-
-    def get_current_device(self) -> Target:
-        # Triton uses the device only as the key of its caches.
-        return self.target
-
-    def get_current_stream(self, device: Target) -> int:
-        return 0
-
-
 class Compiler:
-    """Lives in a process of the compile pool."""
-
     def __init__(self, modules: Sequence[str]) -> None:
         os.nice(10)  # The measuring process must never wait for a core.
         os.environ.pop("TRITON_INTERPRET", None)
         load_kernels(modules)
         hash_triton()
-        self._functions: dict[tuple[str | bytes, str], tuple[Any, Reach]] = {}
+        self._requests = RequestCompiler()
 
     def compile(self, request: Request) -> CompileResult:
         """Answers OK without compiling where it has not the very same function and settings."""
         aim_at(request.target)
         with compiler_settings.applied(dict(request.settings)):
-            try:
-                function = self._function(request)
-                specialization, options = pickle.loads(request.specialization)
-                source, key = _source_and_key(function, request.target, specialization, options)
-            except Exception:  # A module may need the GPU, or be unknown here.
-                return CompileResult(Status.OK)
-            if key != request.key:
+            if (compile_it := self._requests.prepare(request)) is None:
                 return CompileResult(Status.OK)
             try:
-                binary = function.compile(source, options=vars(options))
+                return CompileResult(Status.OK, compile_it())
             except (OSError, MemoryError):
                 raise  # The machine's fault, not the config's: a crash is tried again.
             except Exception as error:
                 return CompileResult(Status.COMPILE_ERROR, reason=explain(error))
-        return CompileResult(Status.OK, binary.metadata.shared)
-
-    def _function(self, request: Request) -> Any:
-        known = self._functions.get(name := (request.function, request.facts))
-        if known is None or known[1].watch.has_changed():  # Another request may have set the same modules up.
-            function = _find(name[0]) if isinstance(name[0], str) else pickling.unpack(name[0])
-            if _digest(reached := surroundings.reach_of([function])) != request.facts:
-                raise surroundings.Unfaithful(f"{function} is not the one that was launched")
-            if len(self._functions) >= _MOST_FUNCTIONS:
-                self._functions.clear()
-            known = self._functions[name] = function, reached
-        return known[0]
-
-
-def hash_triton() -> None:
-    """Triton hashes its own library before its first compile; doing so early takes that off the critical path."""
-    from triton.runtime import cache
-
-    getattr(cache, "triton_key", lambda: None)()
-
-
-def build_driver() -> None:
-    """Triton compiles a C module for its driver on first use. Doing so early opens no GPU."""
-    import triton
-
-    triton.runtime.driver.active  # noqa: B018
-
-
-def _request(function: Any, device: Any, specialization: tuple[Any, Any, Any], options: Any) -> Request | None:
-    """None if the real launch is to compile it."""
-    settings, (signature, constants, _) = compiler_settings.current(), specialization
-    # These read files or run code at each compile, and Triton's key may not show them.
-    if settings.keys() & {compiler_settings.STAGES_HOOK, compiler_settings.OVERRIDE} or vars(options).get(
-        "ir_override"
-    ):
-        return None
-    described = _describe(function)
-    given = (*signature.values(), *constants.values())
-    if described.function is None or not _survives_copying(given, described.reached):
-        return None
-    try:
-        key = _source_and_key(function, device, specialization, options)[1]
-        content = pickling.pack_data((specialization, options))
-    except Exception:  # If it is the kernel's fault, the real launch reports it.
-        for code, _ in described.reached.functions.values():
-            if str(getattr(code, "hash", None)).startswith("recursion:"):  # Triton would take this for its key.
-                code.hash = None
-        return None
-    target = Target(**vars(function.device_caches[device][2]))
-    return Request(described.function, described.facts, content, tuple(sorted(settings.items())), key, target)
-
-
-def _source_and_key(function: Any, device: Any, specialization: Any, options: Any) -> tuple[Any, str]:
-    from triton._C.libtriton import get_cache_invalidating_env_vars
-    from triton.runtime.cache import get_cache_key
-
-    backend = function.device_caches[device][3]  # Also sets up the function's compiler.
-    source = function.ASTSource(function, *specialization)
-    key = get_cache_key(source, backend, options, get_cache_invalidating_env_vars())
-    return source, hashlib.sha256(key.encode()).hexdigest()
-
-
-def _survives_copying(value: Any, reached: Reach) -> bool:
-    """Not a sentinel, an enum or a function: the kernel may compare it with its own, or read from it."""
-    import triton.language as tl
-
-    if isinstance(value, tuple):
-        own = {name for kind in type(value).__mro__[:-2] for name in vars(kind)} - {*getattr(value, "_fields", ())}
-        has_methods_in_use = any(Step(name) in reached.loose_reads for name in own if not name.startswith("_"))
-        return not has_methods_in_use and all(_survives_copying(each, reached) for each in value)
-    if values.is_constexpr(value):
-        return _survives_copying(value.value, reached)
-    return type(value) in _SCALARS or (isinstance(value, tl.dtype) and pickling.dtype_name(value) is not None)
-
-
-def _describe(function: Any) -> _Description:
-    described: _Description | None = vars(function).get(_DESCRIPTION)
-    if described is None or described.reached.watch.has_changed():
-        reached, module = surroundings.reach_of([function]), function.fn.__module__
-        form: str | bytes | None = f"{module}:{function.fn.__qualname__}"
-        if any(
-            not _is_about_a_dtype(sides) for _, each in reached.functions.values() for sides in each.uses.identities
-        ):
-            form = None  # Equal strings and numbers may be one object here and two there.
-        elif module in ("__main__", "__mp_main__") or module not in sys.modules or _find(str(form)) is not function:
-            try:
-                form = pickling.pack(function)
-            except Exception:
-                form = None
-        described = vars(function)[_DESCRIPTION] = _Description(form, _digest(reached), reached)
-    return described
-
-
-def _is_about_a_dtype(sides: tuple[Path, Path]) -> bool:
-    """Whether one side is such as `tl.float16`, whose identity a copy keeps."""
-    import triton.language as tl
-
-    return any(side.steps and isinstance(vars(tl).get(side.steps[-1].key), tl.dtype) for side in sides)
-
-
-def _digest(reached: Reach) -> str:
-    return hashlib.sha256(ascii(sorted(surroundings.facts(reached))).encode()).hexdigest()
-
-
-def _find(path: str) -> Any:
-    from triton.runtime.jit import JITFunction
-
-    try:
-        found = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError):
-        return None
-    while found is not None and not isinstance(found, JITFunction):
-        found = getattr(found, "fn", None)
-    return found

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from tiletune.compat.dry_runs import Request
 from tiletune.core.records import Status
-from tiletune.tuner.compile.compiler import CompileResult, Request
+from tiletune.tuner.compile.compiler import CompileResult
 from tiletune.tuner.processes.child import CallFailed, ChildProcess
 
 MEMORY_PER_COMPILER = 2 * 2**30
@@ -47,7 +48,7 @@ class CompilePool:
         for compiler in self._compilers:
             self._idle.put(compiler)
         self._threads = ThreadPoolExecutor(self.size, "tiletune-compile")
-        self._verdicts: dict[Request, Future[CompileResult]] = {}
+        self._results: dict[Request, Future[CompileResult]] = {}
         self._lock = threading.Lock()
 
     def warm_up(self) -> None:
@@ -58,11 +59,11 @@ class CompilePool:
     def submit(self, request: Request) -> Future[CompileResult]:
         """Configs, shapes and GPUs that need the same binary share one compile."""
         with self._lock:
-            known = self._verdicts.get(request)
+            known = self._results.get(request)
             if known is None or (known.done() and not _is_lasting(known)):
-                if len(self._verdicts) >= _MOST_REMEMBERED:
-                    self._verdicts.clear()
-                known = self._verdicts[request] = self._threads.submit(self._compile, request)
+                if len(self._results) >= _MOST_REMEMBERED:
+                    self._results.clear()
+                known = self._results[request] = self._threads.submit(self._compile, request)
             return known
 
     def close(self) -> None:
@@ -82,10 +83,10 @@ class CompilePool:
     def _compile(self, request: Request) -> CompileResult:
         compiler = self._idle.get()
         try:
-            verdict: CompileResult = compiler.call("compile", request, seconds=self._seconds)
+            result: CompileResult = compiler.call("compile", request, seconds=self._seconds)
             if compiler.memory() > MEMORY_PER_COMPILER:
                 compiler.discard()
-            return verdict
+            return result
         except CallFailed as failure:
             return CompileResult(failure.status, reason=f"while compiling: {failure.reason}")
         finally:

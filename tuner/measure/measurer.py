@@ -11,12 +11,13 @@ import torch
 
 from tiletune.client.device import gpu_count, probe
 from tiletune.client.registry import load_and_hash_kernels
-from tiletune.compat.errors import is_refusal
+from tiletune.compat.compiler import build_driver, hash_triton
+from tiletune.compat.dry_runs import Launches, watch_launches
+from tiletune.compat.errors import is_refusal, is_too_large
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.records import Run, Status, Trial
 from tiletune.core.tasks import FromWorkload, Inputs
 from tiletune.core.values import Config, Shape, canonical
-from tiletune.tuner.compile.compiler import Launches, build_driver, hash_triton, watch_launches
 from tiletune.tuner.measure import cases, gpu_monitor
 from tiletune.tuner.measure.case import Case
 from tiletune.tuner.measure.machine import Machine
@@ -114,7 +115,7 @@ class Measurer:
         return self._time(config, lambda: self.case.enter(config, each_us))
 
     def sample(self, config: Config) -> float:
-        return self.case.stopwatch.sample(self.case.finalists[canonical(config)])
+        return self.case.timer.sample(self.case.finalists[canonical(config)])
 
     def disturbance(self) -> str | None:
         return self._monitor.disturbance()
@@ -136,23 +137,18 @@ class Measurer:
 
     def _attempt(self, config: Config, action: Callable[[], Trial]) -> Trial:
         """Turns Triton's and torch's refusals into trials. Any other error ends this process, as a crash."""
-        from triton.compiler.errors import CompilationError
-        from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
-
         try:
             return action()
-        except (CompilationError, PTXASError) as error:
-            return Trial(config, Status.COMPILE_ERROR, reason=explain(error))
-        except OutOfResources as error:
-            return Trial(config, Status.TOO_LARGE, reason=explain(error))
         except torch.OutOfMemoryError as error:
             return Trial(config, Status.TOO_LARGE, reason=explain(error), disturbed=self.disturbance())
         except TiletuneError as error:
             raise RuntimeError(str(error)) from error
-        except InterpreterError as error:
+        except Exception as error:
             if not is_refusal(error):
                 raise
-            return Trial(config, Status.COMPILE_ERROR, reason=explain(error))
+            return Trial(
+                config, Status.TOO_LARGE if is_too_large(error) else Status.COMPILE_ERROR, reason=explain(error)
+            )
 
     @contextlib.contextmanager
     def _setting_up(self, inputs: Inputs) -> Iterator[None]:

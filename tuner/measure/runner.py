@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
+from tiletune.compat.dry_runs import Launches
 from tiletune.core.devices import INTERPRETER, Device
 from tiletune.core.errors import TiletuneError
 from tiletune.core.records import Status, Trial
 from tiletune.core.tasks import Inputs
 from tiletune.core.values import Config
-from tiletune.tuner.compile.compiler import CompileResult, Launches
+from tiletune.tuner.compile.compiler import CompileResult
 from tiletune.tuner.compile.pool import CompilePool
 from tiletune.tuner.processes.child import START_SECONDS, CallFailed, ChildProcess
 
@@ -146,15 +147,15 @@ class Runner:
                 if not running:
                     del self._waiting[position]
                     # Another GPU's runner may have cancelled a shared compile; the launch then does it.
-                    verdicts = [compiling.result() for compiling in compiles if not compiling.cancelled()]
-                    return config, self._refusal(config, [CompileResult(Status.OK, shared_memory), *verdicts])
+                    results = [compiling.result() for compiling in compiles if not compiling.cancelled()]
+                    return config, self._refusal(config, [CompileResult(Status.OK, shared_memory), *results])
             wait(unfinished, 0.2, FIRST_COMPLETED)
 
-    def _refusal(self, config: Config, verdicts: Sequence[CompileResult]) -> Trial | None:
-        for verdict in verdicts:
-            if verdict.status is not Status.OK:
-                return Trial(config, verdict.status, reason=verdict.reason)
-        needed, limit = max(verdict.shared_memory for verdict in verdicts), self._device.shared_memory or 0
+    def _refusal(self, config: Config, results: Sequence[CompileResult]) -> Trial | None:
+        for result in results:
+            if result.status is not Status.OK:
+                return Trial(config, result.status, reason=result.reason)
+        needed, limit = max(result.shared_memory for result in results), self._device.shared_memory or 0
         if needed > limit:
             reason = f"it needs {needed} bytes of shared memory, and the device has {limit}"
             return Trial(config, Status.TOO_LARGE, shared_memory=needed, reason=reason)

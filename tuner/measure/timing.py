@@ -70,44 +70,44 @@ class Timer:
 
         return LaunchBatch(self._capture(run).replay if self.method == "graph" else run, launches)
 
-    def sample(self, burst: LaunchBatch) -> float:
-        return self.samples(burst, 1)[0]
+    def sample(self, batch: LaunchBatch) -> float:
+        return self.samples(batch, 1)[0]
 
-    def samples(self, burst: LaunchBatch, count: int) -> list[float]:
+    def samples(self, batch: LaunchBatch, count: int) -> list[float]:
         """Microseconds per launch."""
         if self.method == "interpreter":
-            return [self._sample_on_host(burst) for _ in range(count)]
+            return [self._sample_on_host(batch) for _ in range(count)]
         if (now := time.monotonic()) - self._last_busy > _IDLE_SECONDS:
             while time.monotonic() < now + _WARM_UP_SECONDS:
-                self._run_untimed(burst)
+                self._run_untimed(batch)
                 torch.cuda.synchronize()
         while len(self._events) < count:
             self._events.append((_ready_event(), _ready_event()))
-        # Everything is queued behind an untimed burst, so that the GPU never waits for the host.
-        self._run_untimed(burst)
+        # Everything is queued behind an untimed batch, so that the GPU never waits for the host.
+        self._run_untimed(batch)
         for start, end in self._events[:count]:
-            self._reset(burst)
+            self._reset(batch)
             if self._flush is not None:
                 self._flush.sum()  # Read, not written: evicting dirty lines would slow the launches down.
             start.record()
-            burst.run()
+            batch.run()
             end.record()
         torch.cuda.synchronize()
         self._last_busy = time.monotonic()
-        return [max(start.elapsed_time(end) * 1e3 / burst.launches, SHORTEST_US) for start, end in self._events[:count]]
+        return [max(start.elapsed_time(end) * 1e3 / batch.launches, SHORTEST_US) for start, end in self._events[:count]]
 
-    def _sample_on_host(self, burst: LaunchBatch) -> float:
-        self._reset(burst)
+    def _sample_on_host(self, batch: LaunchBatch) -> float:
+        self._reset(batch)
         started = host_seconds()
-        burst.run()
-        return max((host_seconds() - started) * 1e6 / burst.launches, SHORTEST_US)
+        batch.run()
+        return max((host_seconds() - started) * 1e6 / batch.launches, SHORTEST_US)
 
-    def _run_untimed(self, burst: LaunchBatch) -> None:
-        self._reset(burst)
-        burst.run()
+    def _run_untimed(self, batch: LaunchBatch) -> None:
+        self._reset(batch)
+        batch.run()
 
-    def _reset(self, burst: LaunchBatch) -> None:
-        for copy in self.copies[: burst.launches] if self._mutates else ():
+    def _reset(self, batch: LaunchBatch) -> None:
+        for copy in self.copies[: batch.launches] if self._mutates else ():
             restore(copy, self._original, self._mutates)
 
     def _capture(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:

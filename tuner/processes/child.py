@@ -1,6 +1,5 @@
 """Disposable processes, in which a crash or an overrun costs one call."""
 
-import atexit
 import contextlib
 import multiprocessing
 import multiprocessing.forkserver
@@ -9,7 +8,6 @@ import pkgutil
 import signal
 import tempfile
 import time
-from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -24,7 +22,6 @@ from tiletune.core.records import Status
 START_SECONDS = 300.0
 _LONGEST_REASON = 2000
 _PROCESS_NAME = "tiletune"
-_LONGEST_SOCKET_FOLDER = 64
 
 
 class CallFailed(Exception):
@@ -37,15 +34,6 @@ class CallFailed(Exception):
 
 class Stopped(Exception):
     """The work was called off."""
-
-
-def start_fork_server() -> None:
-    """Returns at once. Call it from the main thread: the server and all its forks end with the calling thread."""
-    multiprocessing.set_forkserver_preload(["tiletune.tuner.processes.preload"])
-    with _short_temporary_path():
-        multiprocessing.forkserver.ensure_running()
-    # At exit multiprocessing sends its children SIGTERM, which they ignore, and waits for them.
-    atexit.register(_kill_all)
 
 
 def explain(error: BaseException) -> str:
@@ -151,17 +139,6 @@ class ChildProcess:
         raise Stopped if self._closed else failure
 
 
-@contextlib.contextmanager
-def _short_temporary_path() -> Iterator[None]:
-    """The fork server's socket lies there, and a socket's path has about 100 bytes at most."""
-    folder = tempfile.gettempdir()
-    tempfile.tempdir = folder if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
-    try:
-        yield
-    finally:
-        tempfile.tempdir = folder
-
-
 def _kill(process: BaseProcess) -> None:
     if process.pid is not None and process.is_alive():
         with contextlib.suppress(ProcessLookupError):
@@ -169,7 +146,7 @@ def _kill(process: BaseProcess) -> None:
         process.kill()
 
 
-def _kill_all() -> None:
+def kill_all() -> None:
     for process in multiprocessing.active_children():
         if process.name == _PROCESS_NAME:
             _kill(process)

@@ -4,8 +4,8 @@ The first ones are often a warm-up, on toy sizes or on zeros.
 """
 
 import functools
+import inspect
 import math
-import sys
 from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -76,10 +76,10 @@ def signature_of(launch: Launch) -> Signature:
 
 def launching_frame() -> FrameType:
     """The innermost one that is neither Triton's nor ours."""
-    frame = sys._getframe()
+    frame: Any = inspect.currentframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("triton", "tiletune", "torch"):
         frame = frame.f_back
-    return frame
+    return frame  # type: ignore[no-any-return]
 
 
 def _facts(path: str, value: Any) -> Iterator[tuple[str, Any]]:

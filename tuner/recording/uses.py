@@ -6,7 +6,7 @@ a subclass, which it loses at its first use of any other kind.
 
 import contextlib
 import dataclasses
-import sys
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
@@ -222,7 +222,7 @@ def _by_config(value: Any) -> Any:
 
 
 def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame is not None:
         yield frame
         frame = frame.f_back
