@@ -14,13 +14,17 @@ from tiletune.core import typed_numbers
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.text import decode_text
 from tiletune.core.values import Shape
 
-_DELIMITERS = ",;\t| "
+_DELIMITERS = [",", ";", "\t", "|"]
+# Detection is slow, and the first rows show the delimiter.
+_SAMPLE_CHARACTERS = 4096
+_NOT_BLANK = re.compile(r"\S")
 # Not every "#" starts a comment: a spreadsheet's errors look like #N/A.
 _COMMENT = re.compile(r"#(\s|[0-9]|$)")
 # An unquoted 1,000 fills two cells, and the second may be a remark's.
-_SPLIT_NUMBER = re.compile(r"[+-]?[1-9][0-9]{0,2}[, ]0[0-9]{2}(\.[0-9]+)?")
+_SPLIT_NUMBER = re.compile(r"[+-]?[1-9][0-9]{0,2},0[0-9]{2}(\.[0-9]+)?")
 # Any other unknown column is refused, as it may be a misspelt axis that has a default.
 _REMARKS = {"name", "model", "label", "note", "notes", "comment", "comments", "remark", "remarks"}
 
@@ -53,22 +57,23 @@ def _read_text(path: Path) -> str:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise BadInput(f"{path} is a workbook or an archive; save it as CSV or JSON")
-    # Axis names and values are ASCII, so a legacy encoding can only garble titles.
-    return content.decode(json.detect_encoding(content), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
+    return decode_text(content).lstrip("\ufeff").rstrip("\x1a\0")
 
 
 def _is_json(path: Path, text: str) -> bool:
-    return path.suffix.lower() == ".json" or "".join(text[:200].split()).startswith(("{", "[{", "[]", "[["))
+    return path.suffix.lower() in (".json", ".jsonl") or "".join(text[:200].split()).startswith(("{", "[{", "[]", "[["))
 
 
 def _json_records(text: str) -> Iterator[Record]:
     """A list of objects, `{"shapes": [...]}` as in a job, or one object after another."""
     decoder, entries, position = json.JSONDecoder(object_pairs_hook=tuple), [], 0
-    while (position := len(text) - len(text[position:].lstrip())) < len(text):
+    while start := _NOT_BLANK.search(text, position):
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise BadInput(f"line {error.lineno}: not valid JSON ({error.msg})") from error
+        except (ValueError, RecursionError) as error:
+            raise BadInput("its JSON is nested too deeply, or holds a number that is too long") from error
         value = dict(value).get("shapes", value) if isinstance(value, tuple) else value
         entries += value if isinstance(value, list) else [value]
     for number, entry in enumerate(entries, 1):
@@ -78,27 +83,35 @@ def _json_records(text: str) -> Iterator[Record]:
 
 
 def _csv_records(text: str, spec: KernelSpec) -> Iterator[Record]:
-    """The header is the row, under any delimiter, that names the most axes; titles may stand above it."""
+    """The header is the row that names the most axes; titles may stand above it."""
     names = {_plain(axis.name) for axis in spec.axes}
-    tables = {delimiter: list(_rows(text, delimiter)) for delimiter in _DELIMITERS}
-    headers = [
-        (len(names & set(map(_plain, cells))), -start, -_DELIMITERS.index(delimiter), delimiter)
-        for delimiter, rows in tables.items()
-        for start, (_, cells) in enumerate(rows)
-    ]
-    matches, start, _, delimiter = max(headers, default=(0, 0, 0, ","))
+    rows = list(_rows(text, delimiter := _delimiter(text, names)))
+    named = [len(names & set(map(_plain, cells))) for _, cells in rows]
+    matches = max(named, default=0)
     if not matches:
         raise BadInput(f"no header row found; start with a row of axis names: {','.join(a.name for a in spec.axes)}")
-    rows = tables[delimiter]
-    for line, cells in rows[:-start]:
+    start = named.index(matches)
+    for line, cells in rows[:start]:
         if any(cell.isdigit() for cell in cells) and sum(map(bool, cells)) >= max(2, matches):
             raise BadInput(f"line {line}: this looks like a shape, but stands above the header; move it below")
-    (_, header), *body = rows[-start:]
+    (_, header), *body = rows[start:]
     for line, cells in body:
         if cells != header:
             if any(cell and not "".join(header[column : column + 1]) for column, cell in enumerate(cells)):
                 raise BadInput(f"line {line}: a value stands in a column with no name; name the column or remove it")
             yield Record(f"line {line}", list(zip(header, cells, strict=False)), delimiter)
+
+
+def _delimiter(text: str, names: Collection[str]) -> str:
+    """Titles and comments have no say. A file with one column is read as if it had commas."""
+    import clevercsv  # Not above, as it is slow to import and the service is installed without it.
+
+    # clevercsv refuses a NUL anywhere. One in an axis's value is refused later, with its line.
+    lines = io.StringIO(text.replace("\0", ""), newline=None)
+    table = itertools.dropwhile(lambda line: not any(map(_plain(line).__contains__, names)), lines)
+    sample = "".join(line for line in table if line.strip() and not _COMMENT.match(line.lstrip()))
+    dialect = clevercsv.Detector().detect(sample[:_SAMPLE_CHARACTERS], delimiters=_DELIMITERS)
+    return (dialect and dialect.delimiter) or ","
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -132,7 +145,7 @@ def _parse(record: Record, spec: KernelSpec, supplied: Collection[str], point_is
                 axis = spec.axis(name if name in kinds else spelling.get(_plain(name), name))
                 if axis.name in shape:
                     raise BadInput(f"axis {axis.name!r} is given twice")
-                if delimiter in (",", " ") and _SPLIT_NUMBER.fullmatch(both := f"{raw}{delimiter}{following}"):
+                if delimiter == "," and _SPLIT_NUMBER.fullmatch(both := f"{raw},{following}"):
                     remedy = "write it with no separator, or begin the next cell with no zero"
                     raise BadInput(f"axis {axis.name!r}: {both!r} may be one number; {remedy}")
                 shape[axis.name] = axis.parse(_plain_number(axis, raw, delimiter, point_is_decimal))

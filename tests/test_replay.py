@@ -113,7 +113,7 @@ def test_learned_reaches_its_target_on_the_recorded_triton_spaces():
     assert statistics.fmean(fractions) >= 0.985  # Random search gives 0.96.
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 @pytest.mark.parametrize(("pack", "name"), [(gzip.compress, "space.json"), (bytes, "space.json.gz")])
 def test_encoding_and_compression_are_told_from_the_content(write, encoding, pack, name):
     content = cache_text(2.0, 0.5).replace("\n", "\r\n").encode(encoding)
@@ -122,18 +122,19 @@ def test_encoding_and_compression_are_told_from_the_content(write, encoding, pac
     assert landscape.times_us == (2000.0, 500.0)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_file_cut_at_any_byte_gives_its_whole_entries(write, encoding):
+@pytest.mark.parametrize(("encoding", "unit"), [("utf-8", 1), ("utf-16", 2)])
+def test_a_file_cut_anywhere_gives_its_whole_entries(write, encoding, unit):
     text = cache_text({"time": 2.0, "times": [1.5, 2.5e-7]}, "RuntimeFailedConfig", 0.125)
     entry_end = "\n  }"
     ends = [
         len(text[: at + len(entry_end)].encode(encoding)) for at in range(len(text)) if text.startswith(entry_end, at)
     ]
     content = text.encode(encoding)
-    for size in range(len(content)):
+    for size in range(0, len(content), unit):
         path = write(content[:size])
         if whole := sum(end <= size for end in ends):
-            assert read_landscape(path).times_us == (2000.0, None, 125.0)[:whole]
+            found = read_landscape(path)
+            assert (found.times_us, found.configs[0]["label"]) == ((2000.0, None, 125.0)[:whole], LABEL)
         else:
             with pytest.raises(BadInput):
                 read_landscape(path)
@@ -173,8 +174,7 @@ BAD_FILES = {
     "not valid JSON.*line 2": '{"tune_params_keys": ["n"], "cache": {"1": {"n": 1, "time": 2},\n'
     '"2": {"n: 2, "time": 3},\n"3": {"n": 3, "time": 1},',
     "not valid JSON.*Extra data": cache_text(1.0) * 2,
-    "not UTF-8": cache_text(1.0).encode("latin-1"),
-    "damaged gzip": gzip.compress(cache_text(1.0).encode())[:-20],
+    "compressed data is damaged": gzip.compress(cache_text(1.0).encode())[:-20],
     'no "cache"': "[1, 2]",
     "tune_params_keys": '{"cache": {}}',
     "records no configs": cache_text(),

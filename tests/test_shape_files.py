@@ -30,6 +30,9 @@ def read(tmp_path):
         CLEAN.replace(",", ";").replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         "sep=;\n" + CLEAN.replace(",", ";"),
+        ("モデルのサイズ、形状\n" + CLEAN).encode("cp932"),
+        "One, two, three\n" * 9 + CLEAN.replace(",", ";"),
+        "# one, two, three\n" * 9 + CLEAN.replace(",", ";"),
         ("Größen, 2026\n,,\n\n" + CLEAN + ",,\n").encode("cp1252"),
         ' DType , Rows ,WIDTH,\nFP32, 4.0 ,"64",\n\n# large\ntorch.bfloat16,16,128,\n',
         "rows,width,dtype\n4,64,float32\nrows,width,dtype\n16,128,bf16",
@@ -41,6 +44,23 @@ def read(tmp_path):
 )
 def test_files_as_people_save_them(read, content):
     assert read(content) == SHAPES
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "content", ["größe;layout\n8;café\n9;naïve\n", '{"größe": 8, "layout": "café"}\n{"größe": 9, "layout": "naïve"}']
+)
+def test_accents_in_names_and_values_survive(tmp_path, content, encoding):
+    spec, path = KernelSpec("mine", (Axis("größe"), Axis("layout", "text"))), tmp_path / "shapes"
+    path.write_bytes(content.encode(encoding))
+    assert read_shapes(path, spec) == [{"größe": 8, "layout": "café"}, {"größe": 9, "layout": "naïve"}]
+
+
+def test_utf_8_that_looks_nothing_like_prose_is_still_utf_8(tmp_path):
+    spec, path = KernelSpec("mine", (Axis("m"), Axis("label", "text"))), tmp_path / "shapes"
+    shapes = [{"m": 8, "label": "é" + "x" * 40}] * 100
+    path.write_bytes("".join(json.dumps(shape, ensure_ascii=False) + "\n" for shape in shapes).encode())
+    assert read_shapes(path, spec) == shapes
 
 
 def test_decimal_commas_percentages_and_supplied_axes(read):
@@ -59,6 +79,7 @@ def test_decimal_commas_percentages_and_supplied_axes(read):
         (CLEAN + "4.096,64,fp32\n", "line 4: axis 'rows'"),
         (CLEAN + "4,096,64,fp32\n", "line 4: a value stands in a column with no name"),
         (CLEAN + "#N/A,64,fp32\n", "line 4: axis 'rows'"),
+        (CLEAN + "4\0,64,fp32\n", "line 4: axis 'rows'"),
         (CLEAN + "4,64\n", "line 4: missing axis 'dtype'"),
         ("4,64,fp32\n" + CLEAN, "line 1: this looks like a shape"),
         (CLEAN.replace("dtype", "dtyp"), "line 2: unknown axis 'dtyp'"),
@@ -69,6 +90,7 @@ def test_decimal_commas_percentages_and_supplied_axes(read):
         ('[{"rows": 4,\n "width": }]', "line 2: not valid JSON"),
         ('[{"rows": 4, "width": 64}]', "entry 1: missing axis 'dtype'"),
         ("[[4, 64]]", "entry 1: each shape must be an object"),
+        pytest.param("[[" * 10**5, "nested too deeply", id="deep"),
         (b"PK\x03\x04", "workbook"),
     ],
 )

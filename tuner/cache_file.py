@@ -1,19 +1,19 @@
 """Reads a recorded search space from a file in Kernel Tuner's cache format."""
 
 import contextlib
-import gzip
 import json
 import math
 import re
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tiletune.core.errors import BadInput
+from tiletune.core.files import read_content
+from tiletune.core.text import decode_text
 from tiletune.core.values import Config
 
-_GZIP_MAGIC = b"\x1f\x8b"
+_NOT_ASCII = bytes(range(128, 256))
 # Strings are matched, an unfinished last one too, so that braces inside them do not count.
 _STRING_OR_BRACE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]')
 _ERROR_NAME = re.compile(r"\s*[^\W\d]")
@@ -54,21 +54,11 @@ def read_landscape(path: Path) -> Landscape:
 
 def _read_text(path: Path) -> str:
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}; {_REMEDY}") from None
-    if content.startswith(_GZIP_MAGIC):
-        try:
-            content = gzip.decompress(content)
-        except (OSError, EOFError, zlib.error) as error:
-            raise BadInput(f"{path} is a damaged gzip file ({error}); copy or compress it again") from None
-    encoding = json.detect_encoding(content)
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        if error.end == len(error.object) and error.reason != "invalid start byte":  # Cut inside its last character.
-            return content.decode(encoding, errors="ignore")
-        raise BadInput(f"{path} is not UTF-8 or UTF-16 text; {_REMEDY}, saved as UTF-8") from None
+        content = read_content(path)
+    except BadInput as error:
+        raise BadInput(f"cannot read {path}: {error}; {_REMEDY}") from None
+    # JSON ends in ASCII, so other bytes at the end are from a character that was cut in two.
+    return decode_text(content.rstrip(_NOT_ASCII))
 
 
 def _parse(text: str, path: Path) -> Any:

@@ -67,7 +67,10 @@ def shipped_archive() -> Archive:
 
 def spec_from_json(data: object) -> KernelSpec:
     """Reads a stored spec. It is stored as its author declared it, perhaps with `ranged=1` or `multiple_of=2.0`."""
-    record = msgspec.convert(data, format1.SpecRecord, strict=False)
+    try:
+        record = msgspec.convert(data, format1.SpecRecord, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"in a kernel's spec: {error}") from error
     return KernelSpec(record.name, record.axes, record.summary)
 
 
