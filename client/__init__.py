@@ -6,7 +6,8 @@ from tiletune.client.client import Client
 from tiletune.client.explanation import Explanation
 from tiletune.client.precompiling import precompile
 from tiletune.client.registry import register
-from tiletune.client.runtime import explain, refresh, resolve
+from tiletune.client.resolver import refresh
+from tiletune.client.runtime import explain, resolve
 from tiletune.client.tunable import Tolerance, Tunable
 from tiletune.core.axes import Axis
 from tiletune.core.lookup.index import Answer

@@ -17,7 +17,7 @@ class Client:
 
     def __init__(self, url: str | None = None) -> None:
         self.url = url or os.environ.get("TILETUNE_URL")
-        self._library = WinnerLoader(self.url)
+        self._loader = WinnerLoader(self.url)
 
     def best(
         self,
@@ -33,11 +33,11 @@ class Client:
         `kernel` may be a unique ending of a dotted name.
         """
         asked = probe() if device is None else Device(device)
-        shelf = self._library.shelf(asked, may_wait=not is_capturing())
-        spec = shelf.spec(kernel)
-        kernel, described = spec.name, shelf.described(asked, spec.name)
-        ranking = shelf.ranking(
-            spec, shape := spec.shape(axes), described, shelf.build(spec, described, triton, source)
+        loaded = self._loader.load(asked, may_wait=not is_capturing())
+        spec = loaded.spec(kernel)
+        kernel, described = spec.name, loaded.described(asked, spec.name)
+        ranking = loaded.ranking(
+            spec, shape := spec.shape(axes), described, loaded.build(spec, described, triton, source)
         )
         sound = (answer_of(match, winner, spec, shape) for match, winner, objection in ranking if objection is None)
         answer = next(sound, None) or Answer(kernel, Match.DEFAULT)
@@ -49,5 +49,5 @@ class Client:
 
     def refresh(self) -> None:
         """Makes the next call load the winners again."""
-        self._library = WinnerLoader(self.url)
+        self._loader = WinnerLoader(self.url)
         miss_reporter.forget()

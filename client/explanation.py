@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tiletune.client.choices import Choice
+from tiletune.client.candidates import Candidate
 from tiletune.client.winners.sources import Source
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.lookup.index import Answer, answer_of
@@ -44,23 +44,23 @@ class Explanation:
         return "\n".join([*lines, *(f"source:   {name}: {state}" for name, state in self.sources.items())])
 
 
-def explanation_of(spec: KernelSpec, shape: Shape, choice: Choice) -> Explanation:
-    shelf, answer = choice.shelf, choice.answer
-    if shelf is None:
-        return Explanation(shape, answer, "declaration", [], {"all": f"the lookup failed: {choice.failure}"})
+def explanation_of(spec: KernelSpec, shape: Shape, candidate: Candidate) -> Explanation:
+    loaded, answer = candidate.loaded, candidate.answer
+    if loaded is None:
+        return Explanation(shape, answer, "declaration", [], {"all": f"the lookup failed: {candidate.failure}"})
     return Explanation(
         shape,
         answer,
-        shelf.source_of(choice.winner) if choice.winner else "declaration",
+        loaded.source_of(candidate.winner) if candidate.winner else "declaration",
         [
-            Skipped(answer_of(match, winner, spec, shape), shelf.source_of(winner), why)
-            for match, winner, why in choice.rejected
+            Skipped(answer_of(match, winner, spec, shape), loaded.source_of(winner), why)
+            for match, winner, why in candidate.rejected
         ],
-        {source.name: _state(source, answer.kernel) for source in shelf.sources},
+        {source.name: _state(source, answer.kernel) for source in loaded.sources},
     )
 
 
 def _state(source: Source, kernel: str) -> str:
-    count = sum(sheet.count(kernel) for sheet in source.sheets)
+    count = sum(snapshot.count(kernel) for snapshot in source.snapshots)
     held = f"{count:,} {'winner' if count == 1 else 'winners'} of this kernel"
-    return "; ".join(filter(None, [held if source.sheets or not source.trouble else None, source.trouble]))
+    return "; ".join(filter(None, [held if source.snapshots or not source.trouble else None, source.trouble]))

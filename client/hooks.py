@@ -13,14 +13,14 @@ class Observer:
     def launching(self, launch: "Launch") -> None:
         """Before each launch of a decorated kernel."""
 
-    def launched(self, launch: "Launch", survivor: "AllowedConfig", is_winner: bool) -> None:
+    def launched(self, launch: "Launch", chosen: "AllowedConfig", is_winner: bool) -> None:
         """After each launch or warm-up of a decorated kernel."""
 
     def config_read(self, kernel: "AutotunedKernel", config: Any) -> Any:
         """What the program gets for `best_config`, where the last launch took `config`."""
         return config
 
-    def settled(self, tunable: "Tunable", shape: "Shape") -> None:
+    def looked_up(self, tunable: "Tunable", shape: "Shape") -> None:
         """When a declared kernel is first looked up for a shape."""
 
     def installed(self) -> None:

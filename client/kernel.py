@@ -39,6 +39,13 @@ class Kernel(Protocol):
     def has_inputs(self) -> bool:
         """Whether it can be tuned for a shape, without a program that launches it."""
 
+    @property
+    def graphs_hold_config(self) -> bool:
+        """Whether a graph of torch.compile keeps the config that it was traced with, instead of looking it up."""
+
+    def note_lookup(self, shape: Shape) -> None:
+        """Tells a tuner that records this program of a shape, unless it learns that from the launch itself."""
+
     def parse_shape(self, values: Mapping[str, object]) -> Shape:
         """Raises `BadInput` for a shape that the kernel does not take."""
 

@@ -27,32 +27,32 @@ def precompile(kernel: str, **axes: object) -> int:
 
     if is_capturing():
         raise BadInput("precompile cannot run while a graph is being captured; call it before")
-    tunable, launched = find_kernel(kernel), 0
-    shapes = _shapes(tunable, {name: _values(tunable.spec.axis(name), raw) for name, raw in axes.items()})
+    found, launched = find_kernel(kernel), 0
+    shapes = _shapes(found, {name: _values(found.spec.axis(name), raw) for name, raw in axes.items()})
     if not shapes:
         warn(f"tiletune precompiles nothing, as no tuned shape of {kernel} matches; give all its axes")
     device = torch.device("cuda", torch.cuda.current_device()) if gpu_count() else torch.device("cpu")
     with torch.random.fork_rng([device] if gpu_count() else []), torch.no_grad():
         for shape in shapes:
             try:
-                tunable.launch_example(shape, device)
+                found.launch_example(shape, device)
                 launched += 1
             except torch.OutOfMemoryError:
                 warn(f"tiletune has no room to precompile {kernel} {describe(shape)}; its first launch compiles it")
     return launched
 
 
-def _shapes(tunable: Kernel, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
-    spec, wanted = tunable.spec, [given]
+def _shapes(kernel: Kernel, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
+    spec, wanted = kernel.spec, [given]
     if any(axis.name not in given and axis.default is None for axis in spec.axes):
         wanted = [
             {axis.name: _bucket_of(axis, shape[axis.name]) for axis in spec.axes} | dict(given)
-            for shape in _tuned_like(tunable, given)
+            for shape in _tuned_like(kernel, given)
         ]
     shapes, mismatch = [], None
     for shape in {canonical(each): each for each in map(spec.shape, grids.expand(wanted))}.values():
         try:
-            shapes.append(tunable.parse_shape(shape))
+            shapes.append(kernel.parse_shape(shape))
         except BadInput as error:
             mismatch = error
     if mismatch and not shapes:
@@ -60,9 +60,9 @@ def _shapes(tunable: Kernel, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
     return shapes
 
 
-def _tuned_like(tunable: Kernel, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
+def _tuned_like(kernel: Kernel, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
     """A size that is not bucketed belongs to a model, whose own tuned shapes are preferred to other models'."""
-    axes, tuned = list(map(tunable.spec.axis, given)), runtime.tuned_shapes(tunable)
+    axes, tuned = list(map(kernel.spec.axis, given)), runtime.tuned_shapes(kernel)
 
     def agreeing_on(names: Sequence[str]) -> list[Shape]:
         return [shape for shape in tuned if all(shape[name] in given[name] for name in names)]

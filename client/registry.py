@@ -13,7 +13,7 @@ from tiletune.core.names import full_name
 
 ENTRY_POINT_GROUP = "tiletune.kernels"
 
-tunables: dict[str, Kernel] = {}
+kernels: dict[str, Kernel] = {}
 
 
 def register(tunable: Tunable) -> Tunable:
@@ -37,26 +37,26 @@ def load_kernels(modules: Iterable[str] = ()) -> dict[str, Kernel]:
             warn(f"tiletune cannot load the kernels of {entry_point.value}: {error!r}")
     for module in modules:
         _import_users_module(module)
-    return dict(sorted(tunables.items()))
+    return dict(sorted(kernels.items()))
 
 
 def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Kernel]:
     """Hashes are read from the source files, so they are taken before anyone can edit those."""
     loaded = load_kernels(modules)
-    for tunable in loaded.values():
-        _ = tunable.build, tunable.check_hash
+    for kernel in loaded.values():
+        _ = kernel.build, kernel.check_hash
     return loaded
 
 
 def find_kernel(name: str, modules: Iterable[str] = ()) -> Kernel:
-    return tunables.get(name) or tunables[full_name(name, load_kernels(modules))]
+    return kernels.get(name) or kernels[full_name(name, load_kernels(modules))]
 
 
 def _claim_name(kernel: Kernel) -> None:
-    earlier = tunables.get(kernel.name)
+    earlier = kernels.get(kernel.name)
     if earlier is not None and earlier.module != kernel.module:
         raise BadInput(f"{earlier.module} already declares a kernel named {kernel.name!r}; rename one")
-    tunables[kernel.name] = kernel
+    kernels[kernel.name] = kernel
 
 
 def _import_users_module(module: str) -> None:

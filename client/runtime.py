@@ -1,134 +1,110 @@
-"""Launches declared kernels with their served configs. A launch never measures or synchronises."""
+"""Gives a program a served config by name, and launches a `Tunable`. None of it measures or waits for a GPU."""
 
-import logging
-import os
-from collections.abc import Sequence
+import functools
 from typing import TYPE_CHECKING, Any
 
-from tiletune.client import hooks
-from tiletune.client.choices import Choice, Choices
+from tiletune.client import resolver
 from tiletune.client.device import index_reader, probe
 from tiletune.client.explanation import Explanation, explanation_of
 from tiletune.client.kernel import Kernel
-from tiletune.client.notices import log, warn
-from tiletune.client.registry import find_kernel, tunables
+from tiletune.client.registry import find_kernel, kernels
 from tiletune.client.tunable import Tunable
-from tiletune.client.winners import miss_reporter
-from tiletune.client.winners.refresh import RefreshThread
 from tiletune.compat.errors import is_refusal
-from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
-from tiletune.core.lookup.index import Answer, Match
+from tiletune.core.lookup.index import Answer
 from tiletune.core.values import Config, Shape, describe
 
 if TYPE_CHECKING:
     import torch
 
-SHORTEST_PERIOD_SECONDS = 0.1
-LONGEST_PERIOD_SECONDS = 86400 * 365
-
-settled = Choices()
-_ticker: RefreshThread | None = None
-_new, _set = object.__new__, object.__setattr__
-
-
-def refresh(every: float | None = None) -> None:
-    """Makes later launches load the winners again. Captured graphs keep their configs.
-
-    With `every`, a background thread also reloads them each time that many seconds have passed. 0 stops it.
-    """
-    global settled, _ticker
-    if every is not None:
-        if every and not SHORTEST_PERIOD_SECONDS <= every <= LONGEST_PERIOD_SECONDS:
-            raise BadInput(f"`every` must be 0, or seconds from {SHORTEST_PERIOD_SECONDS} to a year, not {every}")
-        if _ticker is not None:
-            _ticker.stop()
-        _ticker = RefreshThread(every, _reload) if every else None
-    settled = Choices()
-    miss_reporter.forget()
+_new, _set_fields = object.__new__, vars(Answer)["__dict__"].__set__
 
 
 def resolve(kernel: str, **axes: object) -> Answer:
-    """The config that this process launches for a shape on the current device, and where it comes from."""
-    choices = settled
+    """Gives the config that this process launches for a shape on the current device.
+
+    Anything but an exact winner is reported to the service as a miss.
+
+    Args:
+        kernel: The kernel's name, or a unique ending of it.
+        **axes: The shape. An axis with a default may be left out.
+
+    Returns:
+        The config, which the caller may change, and where it comes from.
+
+    Raises:
+        TiletuneError: The kernel or the shape is unknown, or every config is known to be wrong for it.
+
+    Example:
+        `resolve("swiglu", rows=128, width=5760, dtype="bfloat16").config`
+    """
+    current = resolver.current_resolver
     try:
-        answer = choices.hits[tunables[kernel], choices.current_gpu and choices.current_gpu(), *axes, *axes.values()]
+        answer = current.hits[kernels[kernel], current.current_gpu and current.current_gpu(), *axes, *axes.values()]
     except (KeyError, TypeError):  # A value that cannot be hashed takes the slow way.
         answer = None
     if answer is None:
-        tunable, choices.current_gpu = find_kernel(kernel), index_reader()
-        key = tunable, choices.current_gpu and choices.current_gpu(), *axes, *axes.values()
-        answer = _settle(choices, key, tunable, tunable.spec.shape(axes), probe())
+        found, current.current_gpu = find_kernel(kernel), index_reader()
+        key = found, current.current_gpu and current.current_gpu(), *axes, *axes.values()
+        found.note_lookup(shape := found.spec.shape(axes))
+        answer = next(current.candidates(found, shape, probe())).answer
+        resolver.remember(current.hits, key, answer)
     # The caller may change the config, so it gets a copy. `dataclasses.replace` would take microseconds.
     fields = answer.__dict__.copy()
     fields["config"], twin = fields["config"].copy(), _new(Answer)
-    _set(twin, "__dict__", fields)
+    _set_fields(twin, fields)
     return twin
 
 
 def explain(kernel: str, **axes: object) -> Explanation:
-    """What `resolve` gives, from which source, and why better candidates were skipped. It reports no miss."""
-    tunable = find_kernel(kernel)
-    shape = tunable.spec.shape(axes)
-    return explanation_of(tunable.spec, shape, settled.choose(tunable, shape, probe(), reports=False))
+    """Says what `resolve` gives, from which source, and why better winners were skipped. It reports no miss.
+
+    It takes the arguments of `resolve`, and raises its errors.
+
+    Example:
+        `print(explain("swiglu", rows=128, width=5760, dtype="bfloat16"))`
+    """
+    found = find_kernel(kernel)
+    shape = found.spec.shape(axes)
+    first = next(resolver.current_resolver.candidates(found, shape, probe(), reports=False))
+    return explanation_of(found.spec, shape, first)
 
 
-def tuned_shapes(tunable: Kernel) -> list[Shape]:
+def tuned_shapes(kernel: Kernel) -> list[Shape]:
     """Those with a winner on the current device's model, or on one that it can borrow from."""
     device = probe()
-    problems = (winner.problem for winner in settled.library.shelf(device).winners(tunable.spec))
+    problems = (winner.problem for winner in resolver.current_resolver.loader.load(device).winners(kernel.spec))
     usable = (each for each in problems if device.is_same_model(each.device) or device.is_similar(each.device))
-    return [tunable.spec.shape(problem.shape) for problem in usable]
+    return [kernel.spec.shape(problem.shape) for problem in usable]
 
 
 def launch(tunable: Tunable, shape: Shape, device: "torch.device", config: Config | None, *inputs: Any) -> Any:
-    """Runs `tunable.launch` with `config` if there is one, else with the best config that Triton accepts."""
+    """Runs `tunable.launch` with `config` if there is one, else with the best config that Triton accepts.
+
+    After a refusal the whole launcher runs again, so it may write to its inputs only in its last kernel.
+    """
     if config is not None:
         if not tunable.allows(config, shape):
             raise BadInput(
                 f"{config} is not a config of {tunable.name} for {describe(shape)}; `tiletune kernels` lists the space"
             )
         return tunable.launch(config, *inputs)
-    choices, key = settled, (tunable, device.index, *shape.values())
-    answer = choices.hits.get(key) or _settle(choices, key, tunable, shape, probe(device.index))
-    while True:
+    key = (tunable, device.index, *shape.values())
+    if (answer := resolver.current_resolver.hits.get(key)) is not None:
         try:
             return tunable.launch(answer.config, *inputs)
-        except Exception as error:
-            given_up = [tunable.default(shape), *choices.refused(tunable, shape, probe(device.index))]
-            if not is_refusal(error) or (answer.match is Match.DEFAULT and answer.config in given_up):
+        except Exception as error:  # Inputs that the shape does not describe can call for another binary.
+            if not is_refusal(error):
                 raise
-            warn(f"tiletune skips {answer.config} for {tunable.name}: {error}")
-            choices.refuse(tunable, shape, probe(device.index), answer.config, str(error))
-        answer = _settle(choices, key, tunable, shape, probe(device.index))
+    return _launch_first(key, tunable, shape, device.index, inputs)
 
 
-def choose(
-    choices: Choices, tunable: Kernel, shape: Shape, device: Device, survivors: Sequence[Config] | None = None
-) -> Choice:
-    choice = choices.choose(tunable, shape, device, survivors=survivors)
-    if log.isEnabledFor(logging.DEBUG):
-        log.debug("%s", explanation_of(tunable.spec, shape, choice))
-    if ticker := _ticker:
-        ticker.ensure_running()
-    return choice
-
-
-def _settle(choices: Choices, key: tuple[Any, ...], tunable: Kernel, shape: Shape, device: Device) -> Answer:
-    if hooks.observer is not None and isinstance(tunable, Tunable):
-        hooks.observer.settled(tunable, shape)
-    answer = choose(choices, tunable, shape, device).answer
-    choices.remember(key, answer)
-    return answer
-
-
-def _reload() -> None:
-    global settled
-    old = settled
-    if (library := old.library.reloaded()) and settled is old:
-        settled = Choices(library, old)
-
-
-if hasattr(os, "register_at_fork"):
-    # A child's first launch then takes the slow way, which starts a refreshing thread of its own.
-    os.register_at_fork(after_in_child=lambda: settled.forget())
+def _launch_first(key: tuple[Any, ...], tunable: Tunable, shape: Shape, gpu: int | None, inputs: Any) -> Any:
+    current = resolver.current_resolver
+    tunable.note_lookup(shape)
+    launched, result = current.launch_first(
+        current.candidates(tunable, shape, probe(gpu)),
+        lambda candidate: functools.partial(tunable.launch, candidate.config, *inputs),
+    )
+    resolver.remember(current.hits, key, launched.answer)
+    return result

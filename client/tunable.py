@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from tiletune.client import hooks
 from tiletune.client.kernel import unaligned_shape
 from tiletune.compat.compiler_settings import build_of
 from tiletune.core import grids
@@ -105,6 +106,14 @@ class Tunable:
     @property
     def has_inputs(self) -> bool:
         return True
+
+    @property
+    def graphs_hold_config(self) -> bool:
+        return False
+
+    def note_lookup(self, shape: Shape) -> None:
+        if hooks.observer is not None:
+            hooks.observer.looked_up(self, shape)
 
     def parse_shape(self, values: Mapping[str, object]) -> Shape:
         shape = self.spec.shape(values)

@@ -117,7 +117,7 @@ def _signal_handlers_restored():
 def _only_installed_kernels(words):
     """Hides the kernels that tests declared, and afterwards forgets the files that the command loaded."""
     installed = {name: each for name, each in registry.load_kernels().items() if each.module.startswith("tiletune.")}
-    with mock.patch.dict(registry.tunables, installed, clear=True), mock.patch.object(sys, "path", [*sys.path]):
+    with mock.patch.dict(registry.kernels, installed, clear=True), mock.patch.object(sys, "path", [*sys.path]):
         loaded = {Path(word).stem for word in words if word.endswith(".py")} - sys.modules.keys()
         try:
             yield

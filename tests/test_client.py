@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 from tests.in_process import service
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import ALLOWED, H200, SPECS, problem, record_winner, shape, winner
-from tiletune.client import Client, choices, explain, refresh, resolve, runtime
+from tiletune.client import Client, explain, refresh, resolve, resolver, runtime
 from tiletune.client.winners import disk_cache
 from tiletune.client.winners import http as http_client
 from tiletune.core import snapshots
@@ -69,7 +69,7 @@ def test_a_config_that_triton_refuses_is_skipped_once(device):
 
 def test_a_first_launch_during_capture_never_asks_the_service(device, monkeypatch):
     cache(winner(config(256), **here()))
-    monkeypatch.setattr(choices, "is_capturing", lambda: True)
+    monkeypatch.setattr(resolver, "is_capturing", lambda: True)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         monkeypatch.setenv("TILETUNE_URL", f"http://127.0.0.1:{listener.getsockname()[1]}")
         assert launched_block(device) == 256

@@ -21,7 +21,7 @@ from tests.processes import eventually
 from tests.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.records import ALLOWED, BUILD, BUILT_IN, H100, H200, RUN, SPECS, problem, record_winner, shape, winner
 from tiletune.backends.sharing import share_winners, update_cache
-from tiletune.client import Client, choices, explain, precompile, refresh, resolve, runtime
+from tiletune.client import Client, explain, precompile, refresh, resolve, resolver, runtime
 from tiletune.client.registry import find_kernel
 from tiletune.client.winners import disk_cache, miss_reporter, sources
 from tiletune.client.winners.device_winners import DeviceWinners
@@ -170,7 +170,7 @@ def test_precompile_finds_a_refusal_and_leaves_the_random_numbers_alone(device, 
             raise error
 
     tried = []
-    monkeypatch.setitem(runtime.tunables, "swiglu", tunable := dataclasses.replace(SWIGLU, launch=launch))
+    monkeypatch.setitem(runtime.kernels, "swiglu", tunable := dataclasses.replace(SWIGLU, launch=launch))
     cache(winner(config(256), **here(build=tunable.build)), winner(config(1024), **here(width=4096, rows=1)))
     states = torch.get_rng_state()
     with pytest.warns(UserWarning, match="skips"):
@@ -238,7 +238,7 @@ def test_precompile_takes_the_shipped_shapes_and_only_the_rows_tuned_for_a_width
     def launched(kernel, **axes):
         shapes = []
         monkeypatch.setitem(
-            runtime.tunables, kernel, dataclasses.replace(find_kernel(kernel), make_inputs=lambda *_: ())
+            runtime.kernels, kernel, dataclasses.replace(find_kernel(kernel), make_inputs=lambda *_: ())
         )
         monkeypatch.setattr(runtime, "launch", lambda _, shape, *__: shapes.append(shape))
         assert precompile(kernel, **axes) == len(shapes)
@@ -294,7 +294,7 @@ def test_a_bucket_settled_during_a_capture_keeps_its_config_and_later_ones_get_t
     record_winner(store, config(1024), **SMALL | {"rows": 1024})
     block_on = on_gpus(monkeypatch, H200)
     with monkeypatch.context() as capture:
-        capture.setattr(choices, "is_capturing", lambda: True)
+        capture.setattr(resolver, "is_capturing", lambda: True)
         assert block_on(0) == 512
     assert [block_on(0, rows=1024), block_on(0, rows=7)] == [1024, 512]
 
@@ -310,7 +310,7 @@ def test_periodic_refresh_needs_no_launch_to_wait_and_outlasts_the_service(store
     def after_two_more_reloads():
         seen = len(askers)
         eventually(lambda: len(askers) > seen + 2, 30)
-        return runtime.settled
+        return resolver.current_resolver
 
     assert after_two_more_reloads() is after_two_more_reloads()
     record_winner(store, config(1024), **SMALL)
@@ -410,7 +410,7 @@ def test_an_unchanged_snapshot_is_not_sent_again(store, http, monkeypatch):
     record_winner(store, {"BLOCK": 2})
     sizes, real = [], sources.http._read
     monkeypatch.setattr(sources.http, "_read", lambda *args: sizes.append(len(body := real(*args))) or body)
-    origins = [WinnerLoader(http.url).shelf(H200).sources[0].sheets[0].count("swiglu") for _ in range(2)]
+    origins = [WinnerLoader(http.url).load(H200).sources[0].snapshots[0].count("swiglu") for _ in range(2)]
     assert (origins, sizes[0] > 0, sizes[1]) == ([1, 1], True, 0)
 
 

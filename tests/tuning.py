@@ -9,7 +9,7 @@ from tiletune.tuner.shapes import task_for
 
 def tune(tuner, kernel, shape, options=None):
     """`kernel` may be a changed copy of a registered one."""
-    with mock.patch.dict(registry.tunables, {kernel.name: kernel}):
+    with mock.patch.dict(registry.kernels, {kernel.name: kernel}):
         return result_of(tuner, task_for(kernel, shape, options or SearchOptions()))
 
 

@@ -3,17 +3,18 @@
 import inspect
 from collections.abc import Callable, Hashable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from tiletune.client import hooks, runtime
+from tiletune.client import hooks, resolver
 from tiletune.client.autotuning import space
 from tiletune.client.autotuning.first_launches import FirstLaunches
 from tiletune.client.autotuning.kernel import AutotunedKernel, AutotuneOptions
 from tiletune.client.autotuning.keys import Keys
 from tiletune.client.autotuning.launch import Launch
-from tiletune.client.autotuning.serving import Candidates
 from tiletune.client.autotuning.torch_compile import selector
+from tiletune.client.autotuning.untuned import warn_of_saved_default
 from tiletune.client.autotuning.workloads import check_workload
+from tiletune.client.candidates import Candidate
 from tiletune.client.device import probe
 from tiletune.client.registry import register_decorated
 from tiletune.compat import dynamo_patch
@@ -25,16 +26,21 @@ from tiletune.core.errors import BadInput
 Workload = TypeVar("Workload", bound=Callable[..., Any])
 
 
+class _LastLaunch(NamedTuple):
+    config: Any
+    is_untuned: bool
+
+
 class ServingAutotuner(Autotuner):  # type: ignore[misc]
     def __init__(
-        self, function: Any, configs: Any, key: Any, extras: AutotuneOptions, pre_hook: Any, **options: Any
+        self, function: Any, configs: Any, key: Any, own_options: AutotuneOptions, pre_hook: Any, **options: Any
     ) -> None:
         if not hasattr(function, "arg_names") or inspect.isfunction(function):
             raise BadInput("autotune must stand above triton.jit")
         if isinstance(key, str):
             raise BadInput(f"`key` must be a list of names, such as [{key!r}]")
         listed = space.triton_configs(configs)
-        default = None if extras.default is None else space.named_config(extras.default, listed)
+        default = None if own_options.default is None else space.named_config(own_options.default, listed)
         if default is not None and not any(each is default for each in listed):
             listed = [default, *listed]
         self.pruning: dict[str, Any] = {}
@@ -46,7 +52,7 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
         self.own_pre_hook = pre_hook
         if pre_hook is not None:
             self.pre_hook: Callable[..., Any] = pre_hook
-        self.declaration = AutotunedKernel(self, function, extras, default)
+        self.declaration = AutotunedKernel(self, function, own_options, default)
         register_decorated(self.declaration)
 
     def __copy__(self) -> "ServingAutotuner":
@@ -58,12 +64,16 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
     @property
     def best_config(self) -> Any:
         """The last launch's config."""
-        observer = hooks.observer
-        return self._last_config if observer is None else observer.config_read(self.declaration, self._last_config)
+        config, is_untuned = self._last
+        if (observer := hooks.observer) is not None:
+            return observer.config_read(self.declaration, config)
+        if is_untuned:
+            warn_of_saved_default(self.declaration)
+        return config
 
     @best_config.setter
     def best_config(self, config: Any) -> None:
-        self._last_config = config
+        self._last = _LastLaunch(config, is_untuned=False)
 
     @property
     def cache(self) -> FirstLaunches:
@@ -137,7 +147,7 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if warmup:
-            return self._settle_and_run(args, kwargs, grid, warmup)
+            return self._resolve_untraced(args, kwargs, grid, warmup)
         return self._launch(grid, *args, **kwargs)
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
@@ -147,13 +157,13 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             key = self._key(*args, **kwargs) if kwargs else self._key(*args)
-            config, options, position, fields = runtime.settled.plans[key]
+            config, options, position, fields, last = resolver.current_resolver.plans[key]
             if self._configs[position].__dict__ != fields:  # The list or the config was edited in place.
                 raise LookupError
         except (LookupError, TypeError, AttributeError):
             pass
         else:
-            self._last_config = config
+            self._last = last
             if config.pre_hook is not None:
                 config.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **options, "grid": grid})
             try:
@@ -163,7 +173,7 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
             except Exception as error:  # Arguments that are no keys can call for another binary.
                 if not is_refusal(error):
                     raise
-        return self._settle_and_run(args, kwargs, grid, False)
+        return self._resolve_untraced(args, kwargs, grid, False)
 
     def _selects(self) -> bool:
         """A lone config needs a selector only to be refused, if it is known to be wrong."""
@@ -171,11 +181,11 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
             return False
         if len(self.configs) > 1 or self._selector is not None:
             return True
-        return is_tracing() and runtime.settled.has_faults(self.declaration, probe())
+        return is_tracing() and resolver.current_resolver.has_faults(self.declaration, probe())
 
     def _declare_again(self) -> None:
         old, self._selector = self.declaration, None
-        self.declaration = AutotunedKernel(self, self._inner, old.extras, old.default_config)
+        self.declaration = AutotunedKernel(self, self._inner, old.own_options, old.default_config)
         self.declaration.workload = old.workload
         self._forget()
 
@@ -192,45 +202,46 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
             del options["num_ctas"]
         return options  # type: ignore[no-any-return]
 
-    def _settle_and_run(self, *call: Any) -> Any:
+    def _resolve_untraced(self, *call: Any) -> Any:
         # After a graph break, Dynamo would compile each function of the lookup.
-        return untraced(self._settle)(*call)
+        return untraced(self._resolve_and_run)(*call)
 
-    def _settle(self, args: tuple[Any, ...], passed: dict[str, Any], grid: Any, warmup: bool) -> Any:
+    def _resolve_and_run(self, args: tuple[Any, ...], passed: dict[str, Any], grid: Any, warmup: bool) -> Any:
         if self.declaration.is_outdated(self._inner):
             self._declare_again()
         kwargs = {**passed, "grid": grid, "warmup": warmup}
-        choices, launch, refusals = runtime.settled, Launch(self.declaration, args, kwargs), list[Exception]()
-        if not launch.survivors:
+        current, launch = resolver.current_resolver, Launch(self.declaration, args, kwargs)
+        if not launch.allowed:
             raise AutotunerError(f"the pruning function of {self.declaration.name} left no config")
-        launch.resets = not warmup and self.cache.resets(launch)
+        launch.resets = must_reset = not warmup and self.cache.resets(launch)
         if (observer := hooks.observer) is not None and not warmup:
             observer.launching(launch)
         named = {**dict(zip(self.arg_names, args, strict=False)), **kwargs}
-        for survivor in (candidates := Candidates(launch)):
-            config, options = survivor.config, self._options_of(survivor.config, passed)
+
+        def prepare(candidate: Candidate) -> Callable[[], Any]:
+            nonlocal must_reset
+            config = launch.config_of(candidate).config
+            options = self._options_of(config, passed)
             if not warmup:
                 self.cache.note(launch)
-                if launch.resets and not refusals:
+                if must_reset:
+                    must_reset = False
                     self.pre_hook({**self.declaration.defaults, **named, **config.all_kwargs()}, reset_only=True)
                 if config.pre_hook is not None:
                     config.pre_hook(named | options)
-            try:
-                binary = self._inner.run(*args, **kwargs, **options)
-            except Exception as error:
-                if not is_refusal(error):
-                    raise
-                candidates.refuse(survivor, error)
-                refusals.append(error)
-                continue
-            self._last_config = config
-            if observer is not None:
-                observer.launched(launch, survivor, candidates.is_winner)
-            elif not warmup:  # After a warm-up, the key's first launch is still to come.
-                self._key = key = self._keys.function_for(self.declaration, launch.arguments)
-                choices.plan(key(*args, **passed), (config, {**options, "warmup": False}, *self._place_of(config)))
-            return binary
-        raise refusals[0]
+            return lambda: self._inner.run(*args, **kwargs, **options)
+
+        candidate, binary = current.launch_first(launch.candidates(current), prepare)
+        chosen, is_winner = launch.config_of(candidate), candidate.winner is not None
+        self._last = last = _LastLaunch(chosen.config, not is_winner and len(launch.allowed) > 1)
+        if observer is not None:
+            observer.launched(launch, chosen, is_winner)
+        elif not warmup:  # After a warm-up, the key's first launch is still to come.
+            self._key = key = self._keys.function_for(self.declaration, launch.arguments)
+            options = self._options_of(chosen.config, passed) | {"warmup": False}
+            plan = chosen.config, options, *self._place_of(chosen.config), last
+            resolver.remember(current.plans, key(*args, **passed), plan)
+        return binary
 
     def _place_of(self, config: Any) -> tuple[int, dict[str, Any]]:
         """Its position in the list, and its fields. One that a pruning function made goes by the list's last."""

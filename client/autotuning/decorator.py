@@ -38,7 +38,7 @@ def autotune(
     `compare` says what must agree of an output whose layout depends on the config, such as the sum of partial sums.
     Its functions take the tensor, and the `triton.Config` too if they have a parameter named `config`.
     """
-    extras = AutotuneOptions(
+    own_options = AutotuneOptions(
         name, ranged, {} if axes is None else axes, default, reference, {} if compare is None else compare, atol, rtol
     )
 
@@ -49,7 +49,7 @@ def autotune(
             function,
             configs,
             key,
-            extras,
+            own_options,
             pre_hook,
             prune_configs_by=prune_configs_by,
             reset_to_zero=reset_to_zero,

@@ -6,7 +6,7 @@ Programs rely on both halves of that, so a launch here does the same although it
 from collections.abc import Hashable
 from typing import Any
 
-from tiletune.client import runtime
+from tiletune.client import resolver
 from tiletune.client.autotuning.keys import identity
 from tiletune.client.autotuning.launch import Launch
 from tiletune.client.device import is_capturing
@@ -22,7 +22,7 @@ class FirstLaunches(dict[Any, Any]):
     def clear(self) -> None:
         super().clear()
         self._seen.clear()
-        runtime.settled.plans.clear()
+        resolver.current_resolver.plans.clear()
 
     def resets(self, launch: Launch) -> bool:
         """Whether Triton would time this launch."""

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tiletune.client import runtime
+from tiletune.client import resolver
 from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.client.autotuning.launch import AllowedConfig, Launch
-from tiletune.client.autotuning.serving import Candidates
 from tiletune.client.device import probe
 from tiletune.client.fallbacks import failures_of
 from tiletune.compat import dynamo
@@ -23,56 +22,58 @@ from tiletune.compat.traced_values import depends_on_data, faked, known_value, w
 
 class Pick(NamedTuple):
     position: int
-    """Among the surviving configs."""
+    """Among the allowed configs."""
     config: Any
     """With the heuristics' values."""
     sizes: tuple[tuple[str, int | float], ...]
     """The keys and axes that must keep these values."""
 
 
-def pick(kernel: AutotunedKernel, survivors: Sequence[Any], arguments: dict[str, Any]) -> Pick:
-    if not survivors:
+def pick(kernel: AutotunedKernel, allowed: Sequence[Any], arguments: dict[str, Any]) -> Pick:
+    if not allowed:
         raise ValueError(f"the pruning function of {kernel.name} left no config")
     with without_dispatch_modes():
         known = {name: known_value(value) for name, value in arguments.items()}
         traced = known | {name: faked(each) for name, each in arguments.items() if isinstance(each, torch.Tensor)}
-        launch = Launch(kernel, (), known, survivors)
+        launch = Launch(kernel, (), known, allowed)
         chosen, names = _choose(launch, traced, arguments)
         config = _completed(kernel, traced, chosen.config)
-        sizes = tuple((name, known[name] if name in kernel.keys else kernel.extras.axes[name](known)) for name in names)
-    return Pick(next(index for index, each in enumerate(survivors) if each is chosen.config), config, sizes)
+        sizes = tuple(
+            (name, known[name] if name in kernel.keys else kernel.own_options.axes[name](known)) for name in names
+        )
+    return Pick(next(index for index, each in enumerate(allowed) if each is chosen.config), config, sizes)
 
 
 def _choose(launch: Launch, traced: dict[str, Any], symbolic: dict[str, Any]) -> tuple[AllowedConfig, list[str]]:
     """Inductor has no other config to fall back on, so each is compiled on trial."""
     kernel, default, tried = launch.kernel, launch.searched[0], list[tuple[AllowedConfig, list[str]]]()
-    for each in (candidates := Candidates(launch)):
-        is_tuned = candidates.is_winner and each.values != default.values
+    current = resolver.current_resolver
+    for candidate in launch.candidates(current):
+        each = launch.config_of(candidate)
+        is_tuned = candidate.winner is not None and each.values != default.values
         names = _sizes_to_keep(launch, each, is_tuned, symbolic)
         if is_tuned and names and not _may_compile_again(names, symbolic):
             continue
         if each.values != default.values and _has_dropped_options(kernel, each.config):
             tried.insert(0, (each, names))
-        elif reason := len(launch.survivors) > 1 and _refusal(launch, _completed(kernel, traced, each.config)):
-            candidates.refuse(each, reason)
+        elif reason := len(launch.allowed) > 1 and _refusal(launch, _completed(kernel, traced, each.config)):
+            current.refuse(candidate, reason)
             tried.append((each, names))
         else:
             return each, names
     return tried[0]  # If Triton refuses all, Inductor reports this one's error.
 
 
-def _sizes_to_keep(launch: Launch, survivor: AllowedConfig, is_tuned: bool, symbolic: dict[str, Any]) -> list[str]:
+def _sizes_to_keep(launch: Launch, chosen: AllowedConfig, is_tuned: bool, symbolic: dict[str, Any]) -> list[str]:
     kernel, device = launch.kernel, probe()
     keys = [key for key in kernel.keys if isinstance(symbolic.get(key), torch.SymInt | torch.SymFloat)]
-    if runtime.settled.has_faults(kernel, device):
-        shelf = runtime.settled.shelf(kernel, launch.shape, device)
-        faults, code = shelf.faults, kernel.build.code
-        is_doubted = faults.disputes(kernel.name, device, code) or faults.of(
-            kernel.name, survivor.values, device, [code]
-        )
-        if (is_tuned and is_doubted) or failures_of(kernel, survivor.values, device, shelf):
-            return [*keys, *(kernel.extras.axes if any(map(_is_dynamic, symbolic.values())) else ())]
-    return [key for key in keys if key not in kernel.extras.ranged] if is_tuned else []
+    if resolver.current_resolver.has_faults(kernel, device):
+        loaded = resolver.current_resolver.winners_for(kernel, launch.shape, device)
+        faults, code = loaded.faults, kernel.build.code
+        is_doubted = faults.disputes(kernel.name, device, code) or faults.of(kernel.name, chosen.values, device, [code])
+        if (is_tuned and is_doubted) or failures_of(kernel, chosen.values, device, loaded):
+            return [*keys, *(kernel.own_options.axes if any(map(_is_dynamic, symbolic.values())) else ())]
+    return [key for key in keys if key not in kernel.own_options.ranged] if is_tuned else []
 
 
 def _may_compile_again(names: Sequence[str], symbolic: dict[str, Any]) -> bool:

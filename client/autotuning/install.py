@@ -65,13 +65,13 @@ def _autotune_if_possible(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
     def decorate(function: Any) -> Any:
         stock = tritons_autotune(*args, **kwargs)
         name = _name_of(function)
-        extras: dict[str, Any] = {
+        own_options: dict[str, Any] = {
             key: value for each, given in _options.items() if is_called(name, each) for key, value in given.items()
         }
         try:
-            kernel = autotune(*args, **(kwargs | extras))(function)
+            kernel = autotune(*args, **(kwargs | own_options))(function)
         except (BadInput, TypeError) as error:
-            if extras:
+            if own_options:
                 raise
             log.debug("tiletune leaves %s to Triton: %s", name, error)
             return stock(function)

@@ -70,13 +70,13 @@ class AutotunedKernel:
 
     suites: Mapping[str, Sequence[grids.Grid]] = MappingProxyType({})
 
-    def __init__(self, autotuner: Any, inner: Any, extras: AutotuneOptions, default_config: Any) -> None:
-        self.autotuner, self.extras, self.default_config = autotuner, extras, default_config
+    def __init__(self, autotuner: Any, inner: Any, own_options: AutotuneOptions, default_config: Any) -> None:
+        self.autotuner, self.own_options, self.default_config = autotuner, own_options, default_config
         self.workload: Callable[..., Any] | None = None
         self.heuristics, self.function = _unwrap(inner)
         self.computed = {name for name, _ in self.heuristics}
         self.module = _module_of(self.function.fn)
-        self.name = default_name(self.function.fn) if extras.name is None else extras.name
+        self.name = default_name(self.function.fn) if own_options.name is None else own_options.name
         check_name("a kernel's name", self.name)
         self.parameters = inspect.signature(self.function.fn).parameters
         if any(each.kind is each.VAR_POSITIONAL for each in self.parameters.values()):
@@ -93,12 +93,12 @@ class AutotunedKernel:
         """The arguments whose values may call for another config. A constant may be a function, for one."""
         self._listed_keys = list(autotuner.keys)
         self._code: HashedCode | None = None
-        if strays := [name for name in extras.ranged if name not in keys]:
+        if strays := [name for name in own_options.ranged if name not in keys]:
             raise BadInput(f"`ranged` of kernel {self.name!r} names {strays[0]!r}, which is not among its keys: {keys}")
-        if strays := [name for name in extras.compare if name not in self.parameters]:
+        if strays := [name for name in own_options.compare if name not in self.parameters]:
             raise BadInput(f"`compare` of kernel {self.name!r} names {strays[0]!r}, which is not an argument")
-        axes = [_ranged(axis) if key in extras.ranged else Axis(axis, "any") for key, axis in self.keys.items()]
-        self.spec = KernelSpec(self.name, (*axes, *map(_ranged, extras.axes), dtypes.DTYPE, dtypes.OTHER_DTYPES))
+        axes = [_ranged(axis) if key in own_options.ranged else Axis(axis, "any") for key, axis in self.keys.items()]
+        self.spec = KernelSpec(self.name, (*axes, *map(_ranged, own_options.axes), dtypes.DTYPE, dtypes.OTHER_DTYPES))
 
     def is_outdated(self, inner: Any) -> bool:
         """Whether the autotuner has been given another function, other heuristics or other keys."""
@@ -119,7 +119,7 @@ class AutotunedKernel:
     @property
     def check_hash(self) -> str:
         """Changes with what judges a config."""
-        return self._judge if self.extras.reference else self._judge + _digest(self.default({}))
+        return self._judge if self.own_options.reference else self._judge + _digest(self.default({}))
 
     def stands_by(self, fault: Fault) -> bool:
         """Whether the fault was found with today's reference and tolerance."""
@@ -162,6 +162,13 @@ class AutotunedKernel:
     def has_inputs(self) -> bool:
         return self.workload is not None
 
+    @property
+    def graphs_hold_config(self) -> bool:
+        return True
+
+    def note_lookup(self, shape: Shape) -> None:
+        """Its launches are recorded, with their arguments."""
+
     def parse_shape(self, values: Mapping[str, object]) -> Shape:
         return self.spec.shape(values)
 
@@ -182,17 +189,17 @@ class AutotunedKernel:
         shape: Shape = {}
         for key, axis in self.keys.items():
             value = arguments.get(key)
-            shape[axis] = self._size(axis, value) if key in self.extras.ranged else _fixed(value)
-        for axis, measure in self.extras.axes.items():
+            shape[axis] = self._size(axis, value) if key in self.own_options.ranged else _fixed(value)
+        for axis, measure in self.own_options.axes.items():
             shape[axis] = self._size(axis, measure(arguments))
         return self.spec.shape(shape | dtypes.dtype_axes(arguments, self.variables))
 
     @cached
     def _judge(self) -> str:
-        extras = self.extras
-        code = code_hash(extras.reference, *extras.compare.values())
-        digest = _digest([code, sorted(extras.compare), extras.atol, extras.rtol])
-        return f"{'' if extras.reference else AGAINST_DEFAULT}{digest}/{_CHECK_REVISION}/"
+        own_options = self.own_options
+        code = code_hash(own_options.reference, *own_options.compare.values())
+        digest = _digest([code, sorted(own_options.compare), own_options.atol, own_options.rtol])
+        return f"{'' if own_options.reference else AGAINST_DEFAULT}{digest}/{_CHECK_REVISION}/"
 
     def _from_workload(self, axes: Shape, seed: int) -> FromWorkload:
         check_given(self, axes)

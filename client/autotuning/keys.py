@@ -54,17 +54,17 @@ class Keys:
             "_tt_getattr": getattr,
             "_tt_nested": nested_dtypes,
             "_tt_identity": identity,
-            "_tt_axes": list(kernel.extras.axes.values()),
+            "_tt_axes": list(kernel.own_options.axes.values()),
             "_tt_defaults": {name: kernel.defaults.get(name, ...) for name in kernel.parameters},
         }
         parts = ["_tt_own", *(["_tt_gpu()"] if current_gpu else [])]
         parts += [form.format(name) for form, name in zip(forms, [*kernel.variables, *kernel.by_value], strict=True)]
-        parts += [f"_tt_axes[{index}](_tt_all)" for index in range(len(kernel.extras.axes))]
+        parts += [f"_tt_axes[{index}](_tt_all)" for index in range(len(kernel.own_options.axes))]
         parameters = "".join(f"{name}=_tt_defaults[{name!r}], " for name in kernel.parameters)
         if "num_ctas" not in kernel.parameters:
             # A remembered config may leave it out, so a caller's would replace it unnoticed.
             parameters, parts = f"{parameters}num_ctas=..., ", [*parts, "num_ctas"]
-        everything = ", ".join(f"{name!r}: {name}" for name in kernel.parameters) if kernel.extras.axes else None
+        everything = ", ".join(f"{name!r}: {name}" for name in kernel.parameters) if kernel.own_options.axes else None
         gathering = f"_tt_all = {{{everything}}}; " if everything else ""
         exec(f"def key({parameters}**_tt_options): {gathering}return ({', '.join(parts)},)", scope)
         return scope["key"]  # type: ignore[no-any-return]

@@ -1,10 +1,15 @@
 """One call of a decorated kernel: its shape, and the configs that it may be launched with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tiletune.client.autotuning.kernel import Arguments, AutotunedKernel
+from tiletune.client.autotuning.untuned import warn_if_untuned
+from tiletune.client.candidates import Candidate
+from tiletune.client.device import probe
+from tiletune.client.resolver import Resolver
 from tiletune.core.caching import cached
+from tiletune.core.lookup.index import Answer, Match
 from tiletune.core.values import Config, Shape, canonical
 
 
@@ -28,7 +33,7 @@ class Launch:
         if pruned is None:
             # Triton does not prune a lone config.
             pruned = self._prune(configs, perf_model=None) if len(configs) > 1 else configs
-        self.survivors = self._described(pruned)
+        self.allowed = self._described(pruned)
         self.resets = False
         """Whether `reset_to_zero` and the autotuner's `pre_hook` apply to it."""
 
@@ -39,24 +44,51 @@ class Launch:
     @cached
     def modelled(self) -> list[AllowedConfig]:
         """What `perf_model` and `top_k` leave."""
-        if len(self.survivors) > 1 and self.kernel.autotuner.pruning["perf_model"]:
-            return self._described(self._prune([each.config for each in self.survivors], early_config_prune=None))
-        return self.survivors
+        if len(self.allowed) > 1 and self.kernel.autotuner.pruning["perf_model"]:
+            return self._described(self._prune([each.config for each in self.allowed], early_config_prune=None))
+        return self.allowed
 
     @cached
     def searched(self) -> list[AllowedConfig]:
         """The default first, then the others that are `modelled`."""
         wanted = self.kernel.default_config and self.kernel.values_of(self.kernel.default_config)
-        default = [each for each in self.survivors if each.values == wanted][:1]
-        return default + [each for each in self.modelled if each.values != wanted] or self.survivors[:1]
+        default = [each for each in self.allowed if each.values == wanted][:1]
+        return default + [each for each in self.modelled if each.values != wanted] or self.allowed[:1]
 
     @cached
     def ordered(self) -> dict[str, AllowedConfig]:
-        """All survivors by the canonical text of their values, in the order in which an untuned launch tries them."""
+        """The allowed configs by their canonical text, in the order in which an untuned launch tries them."""
         ordered: dict[str, AllowedConfig] = {}
-        for each in (*self.searched, *self.survivors):
+        for each in (*self.searched, *self.allowed):
             ordered.setdefault(canonical(each.values), each)
         return ordered
+
+    def allows(self, config: Config) -> bool:
+        return canonical(config) in self._by_text
+
+    def untuned_order(self) -> list[Config]:
+        return [each.values for each in self.ordered.values()]
+
+    def candidates(self, resolver: Resolver) -> Iterator[Candidate]:
+        """The resolver's. A lone config has no winner, and is looked up only if it may be known to be wrong."""
+        kernel, device = self.kernel, probe()
+        if len(self.allowed) > 1:
+            for candidate in resolver.candidates(kernel, self.shape, device, self):
+                warn_if_untuned(kernel, self.shape, candidate)
+                yield candidate
+            return
+        configs = [self.allowed[0].values]
+        if resolver.has_faults(kernel, device):
+            configs = resolver.fallbacks(kernel, self.shape, device, configs)
+        yield Candidate(Answer(kernel.name, Match.DEFAULT, configs[0]))
+
+    def config_of(self, candidate: Candidate) -> AllowedConfig:
+        return self._by_text[canonical(candidate.config)]
+
+    @cached
+    def _by_text(self) -> dict[str, AllowedConfig]:
+        """Of configs with equal values, the first."""
+        return {canonical(each.values): each for each in reversed(self.allowed)}
 
     def _prune(self, configs: Sequence[Any], **left_out: None) -> Sequence[Any]:
         from tiletune.compat.autotuner import prune

@@ -17,39 +17,39 @@ class WinnerLoader:
 
     def __init__(self, url: str | None) -> None:
         self.url, self._service_failed = url, False
-        self._shelves: dict[Device, DeviceWinners] = {}
-        self._offline_shelves: dict[Device, DeviceWinners] = {}
+        self._loaded: dict[Device, DeviceWinners] = {}
+        self._offline: dict[Device, DeviceWinners] = {}
         # By process, as a lock that another thread held during a fork stays locked in the child.
         self._locks: dict[int, threading.Lock] = {}
 
-    def shelf(self, device: Device, may_wait: bool = True) -> DeviceWinners:
+    def load(self, device: Device, may_wait: bool = True) -> DeviceWinners:
         """Unless it `may_wait`, a first load leaves the service out, and does not stand for later ones."""
-        if device in self._shelves:
-            return self._shelves[device]
+        if device in self._loaded:
+            return self._loaded[device]
         if self.url and not may_wait:
-            if device not in self._offline_shelves:
+            if device not in self._offline:
                 skipped = Source(sources.SERVICE, [], "not asked, as a graph was being captured")
-                self._offline_shelves.setdefault(device, _shelve(device, sources.pinned() or skipped))
-            return self._offline_shelves[device]
+                self._offline.setdefault(device, _with_lower_sources(device, sources.pinned() or skipped))
+            return self._offline[device]
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if device not in self._shelves:
-                self._shelves[device] = _shelve(device, sources.pinned() or self._ask_service(device))
-            return self._shelves[device]
+            if device not in self._loaded:
+                self._loaded[device] = _with_lower_sources(device, sources.pinned() or self._ask_service(device))
+            return self._loaded[device]
 
-    def is_final(self, shelf: DeviceWinners) -> bool:
-        return shelf in list(self._shelves.values())
+    def is_final(self, loaded: DeviceWinners) -> bool:
+        return loaded in list(self._loaded.values())
 
     def reloaded(self) -> "WinnerLoader | None":
         """For a background thread. None if nothing has changed, or if the service does not answer."""
-        new, old = WinnerLoader(self.url), self._offline_shelves | self._shelves
+        new, old = WinnerLoader(self.url), self._offline | self._loaded
         for device in old:
             first = sources.pinned() or (
                 sources.served(self.url, device, sources.REQUEST_SECONDS) if self.url else None
             )
             if first is not None and first.trouble:
                 return None
-            new._shelves[device] = _shelve(device, first)
-        return None if all(new._shelves[device].sheets == shelf.sheets for device, shelf in old.items()) else new
+            new._loaded[device] = _with_lower_sources(device, first)
+        return None if all(new._loaded[device].snapshots == loaded.snapshots for device, loaded in old.items()) else new
 
     def _ask_service(self, device: Device) -> Source | None:
         if not self.url:
@@ -66,9 +66,9 @@ class WinnerLoader:
         return source
 
 
-def _shelve(device: Device, first: Source | None) -> DeviceWinners:
+def _with_lower_sources(device: Device, first: Source | None) -> DeviceWinners:
     if first is not None and first.name == sources.PINNED:
         return DeviceWinners([first])
     ahead = [first] if first else []
-    store = next((sheet.head.store for source in ahead for sheet in source.sheets), None)
+    store = next((snapshot.head.store for source in ahead for snapshot in source.snapshots), None)
     return DeviceWinners([*ahead, sources.cached(device, store), sources.shipped()])

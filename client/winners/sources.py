@@ -32,7 +32,7 @@ class UnreadablePin(BadInput):
 
 class Source(NamedTuple):
     name: str
-    sheets: Sequence[LazySnapshot]
+    snapshots: Sequence[LazySnapshot]
     trouble: str | None = None
 
 
@@ -40,10 +40,10 @@ def pinned() -> Source | None:
     if not (path := os.environ.get("TILETUNE_SNAPSHOT")):
         return None
     try:
-        sheet = _decode(content := read_content(Path(path)))
-        if not sheet.is_intact:
+        snapshot = _decode(content := read_content(Path(path)))
+        if not snapshot.is_intact:
             snapshots.decode_archive(content)  # It tells a reformatted file from a damaged one.
-        return Source(PINNED, [sheet])
+        return Source(PINNED, [snapshot])
     except BadInput as error:
         raise UnreadablePin(f"TILETUNE_SNAPSHOT names {path}, which cannot be read: {error}") from error
 
@@ -72,16 +72,16 @@ def served(url: str, device: Device, seconds: float) -> Source:
 
 
 def cached(device: Device, without_store: str | None) -> Source:
-    sheets, trouble = [], None
+    found, trouble = [], None
     for path in disk_cache.files_for(device, without_store):
         try:
-            sheets.append(_decode_intact(read_content(path)))
+            found.append(_decode_intact(read_content(path)))
         except BadInput as error:
             trouble = f"the damaged cache file {path}: {error}"
             if trouble not in _warned:
                 _warned.add(trouble)
                 warn(f"tiletune ignores {trouble}")
-    return Source(CACHE, sheets, trouble and f"ignored {trouble}")
+    return Source(CACHE, found, trouble and f"ignored {trouble}")
 
 
 @functools.cache
@@ -90,9 +90,9 @@ def shipped() -> Source:
 
 
 def _decode_intact(content: bytes) -> LazySnapshot:
-    if not (sheet := _decode(content)).is_intact and b'"checksum":"' in content:
+    if not (snapshot := _decode(content)).is_intact and b'"checksum":"' in content:
         raise BadInput("its checksum does not match")
-    return sheet
+    return snapshot
 
 
 def _decode(content: bytes) -> LazySnapshot:

@@ -12,7 +12,7 @@ import torch
 from tests.decorated import toys
 from tests.tuning import result_of
 from tiletune.backends.sharing import share_winners
-from tiletune.client import hooks, refresh, runtime
+from tiletune.client import hooks, refresh, resolver
 from tiletune.compat.tensors import followed_by
 from tiletune.core.errors import TiletuneError
 from tiletune.core.tasks import SearchOptions, TaskFailure
@@ -46,7 +46,7 @@ def record(tmp_path, monkeypatch):
 
     def run(action):
         folder = Path(tempfile.mkdtemp(dir=tmp_path))
-        runtime.settled.forget()
+        resolver.current_resolver.forget()
         with monkeypatch.context() as patch:
             patch.setattr(hooks, "observer", recorder.Recorder(folder))
             for name in ("empty", "empty_like"):

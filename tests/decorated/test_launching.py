@@ -14,7 +14,7 @@ from tests.decorated import toys
 from tests.decorated.winners import serve
 from tiletune.client import autotune, explain, install, precompile, resolve
 from tiletune.client.autotuning import install as takeover
-from tiletune.client.autotuning import serving
+from tiletune.client.autotuning import untuned as untuned_warnings
 from tiletune.core.errors import BadInput
 
 BLOCKS = {"BLOCK": [64, 128, 256]}
@@ -135,7 +135,7 @@ def test_a_library_may_change_the_autotuner_later(device):
 
 
 def test_a_winner_of_other_code_is_not_launched_but_one_of_another_triton_is(device, monkeypatch):
-    monkeypatch.setattr(serving, "_warned", set())
+    monkeypatch.setattr(untuned_warnings, "_warned", set())
     serve(make(function=triton.heuristics({"FAULT": lambda args: "none"})(toys.double)), ({"n": 200}, {"BLOCK": 256}))
     assert block_of(make(), device) == 64
     with monkeypatch.context() as patch:
@@ -245,16 +245,36 @@ def test_threads_keep_their_own_arguments_while_pruning():
 
 
 def test_an_untuned_kernel_warns_once_and_names_the_command(device, monkeypatch):
-    monkeypatch.setattr(serving, "_warned", set())
+    monkeypatch.setattr(untuned_warnings, "_warned", set())
     monkeypatch.setattr("sys.orig_argv", ["python3", "-u", "my app.py", "--token=secret"])
     monkeypatch.setattr("sys.argv", ["my app.py", "--token=secret"])
     untuned, tuned, lone = make(name="untuned"), make(name="tuned"), make({"BLOCK": [64]}, name="lone")
     serve(tuned, ({"n": 200}, {"BLOCK": 64}))
     with warnings.catch_warnings(record=True, action="always") as caught:
         for kernel, n in [(untuned, 200), (untuned, 100), (tuned, 200), (lone, 200)]:
-            block_of(kernel, device, n)
+            toys.launch(kernel, torch.ones(n, device=device))
     (message,) = [str(each.message) for each in caught if "tiletune" in str(each.message)]
     assert "untuned n=200" in message and "`tiletune tune --run -- python -u 'my app.py' ...`" in message
+
+
+def test_reading_an_untuned_best_config_warns_once_that_a_saved_copy_stays(device, monkeypatch):
+    monkeypatch.setattr(untuned_warnings, "_warned_of_copies", set())
+    kernel, lone = make(name="read"), make({"BLOCK": [64]}, name="read_alone")
+    serve(kernel, ({"n": 200}, {"BLOCK": 256}))
+
+    def warnings_on_reading(read, n):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            block_of(read, device, n)
+        return sum("will stay the default until it is deleted" in str(each.message) for each in caught)
+
+    for n in (200, 100):  # Later launches are hits.
+        toys.launch(kernel, torch.ones(n, device=device))
+    assert [warnings_on_reading(*each) for each in [(kernel, 200), (lone, 100), (kernel, 100), (kernel, 100)]] == [
+        0,
+        0,
+        1,
+        0,
+    ]
 
 
 def test_the_clients_other_calls_know_it_by_the_end_of_its_name(device):

@@ -15,7 +15,7 @@ from tests.decorated import toys
 from tests.in_process import service, tiletune
 from tests.processes import eventually, started
 from tiletune.client import explain, refresh
-from tiletune.client.autotuning import serving
+from tiletune.client.autotuning import untuned
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples" / "own_kernel").glob("*.py"))
@@ -81,7 +81,7 @@ def test_one_run_tunes_the_examples_and_they_then_launch_the_winners(monkeypatch
     report = json.loads(done.stdout)
     assert len(report["results"]) == len(EXAMPLES) == 5
     assert report["program"] == {"exit_code": 0, "needs_install": [], "left_to_triton": []}
-    monkeypatch.setattr(serving, "_warned", set())
+    monkeypatch.setattr(untuned, "_warned", set())
     refresh()
     for example, result in zip(EXAMPLES, report["results"], strict=True):
         assert result["checked_against"] == ("reference" if example.stem == "matmul" else "default")
@@ -90,7 +90,7 @@ def test_one_run_tunes_the_examples_and_they_then_launch_the_winners(monkeypatch
         kernel = runpy.run_path(str(example), run_name="__main__")[name]
         assert (module, kernel.declaration.values_of(kernel.best_config)) == (example.stem, result["config"])
         assert explain(result["kernel"], **result["shape"]).answer.match == "exact"
-    assert not serving._warned
+    assert not untuned._warned
 
 
 def test_a_library_that_saves_its_choice_saves_the_winner(tmp_path):
@@ -143,7 +143,7 @@ def test_a_run_that_records_nothing_says_why(words, code, message):
 
 
 def test_a_miss_is_tuned_by_a_worker_that_has_the_workload(device, monkeypatch):
-    monkeypatch.setattr(serving, "_warned", set())
+    monkeypatch.setattr(untuned, "_warned", set())
     x, without_workload = torch.ones(100, device=device), toys.autotune({"BLOCK": [64, 128]}, ["n"])(toys.double)
     with (
         service() as http,
@@ -155,7 +155,7 @@ def test_a_miss_is_tuned_by_a_worker_that_has_the_workload(device, monkeypatch):
         with pytest.warns(UserWarning, match="no winner for tests.decorated.toys.double"):
             for kernel in (toys.TOLERANT, without_workload):
                 toys.launch(kernel, x)
-        assert serving._warned == {without_workload.declaration.name}
+        assert untuned._warned == {without_workload.declaration.name}
         (job,) = eventually(
             lambda: [each for each in http.get("/v1/jobs").json()["items"] if each["state"] in ("done", "failed")]
         )

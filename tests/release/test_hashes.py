@@ -36,7 +36,7 @@ def test_a_built_in_kernel_keeps_its_hashes(name):
 )
 def test_a_users_kernel_keeps_its_build_hash(module, build):
     spec = importlib.util.find_spec(f"examples.{module}")
-    with mock.patch.dict(registry.tunables, clear=True):
+    with mock.patch.dict(registry.kernels, clear=True):
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
-        (kernel,) = registry.tunables.values()
+        (kernel,) = registry.kernels.values()
         assert kernel.build.source == build

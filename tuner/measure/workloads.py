@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tiletune.client import hooks, runtime
+from tiletune.client import hooks, resolver
 from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.client.autotuning.launch import AllowedConfig, Launch
 from tiletune.core.errors import BadInput
@@ -94,7 +94,7 @@ class _Follower(hooks.Observer):
 @contextlib.contextmanager
 def _observed_by(observer: hooks.Observer) -> Iterator[None]:
     os.environ["TILETUNE_REPORT_MISSES"] = "0"  # Else a job would beget jobs for the workload's other kernels.
-    runtime.settled.forget()
+    resolver.current_resolver.forget()
     hooks.observer = observer
     try:
         yield

@@ -12,9 +12,9 @@ from tiletune.client.autotuning.launch import Launch
 def odd_arguments(launch: Launch) -> dict[str, dict[str, int]]:
     """For each ranged axis that has an even size, the arguments that hold that size, less one."""
     kernel, arguments = launch.kernel, launch.arguments
-    holders = {kernel.keys[key]: [key] for key in kernel.extras.ranged}
+    holders = {kernel.keys[key]: [key] for key in kernel.own_options.ranged}
     free = [name for name in kernel.variables if name not in kernel.keys and "stride" not in name.lower()]
-    holders |= dict.fromkeys(kernel.extras.axes, free)
+    holders |= dict.fromkeys(kernel.own_options.axes, free)
     odd = {
         axis: {name: size - 1 for name in names if type(arguments.get(name)) is int and arguments[name] == size}
         for axis, names in holders.items()

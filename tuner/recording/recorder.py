@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tiletune.client import hooks, runtime
+from tiletune.client import hooks, resolver
 from tiletune.client.autotuning import install
 from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.client.autotuning.launch import AllowedConfig, Launch
@@ -63,7 +63,7 @@ class Recorder(hooks.Observer):
         if not self._has_installed:
             self._unasked.add(kernel)
 
-    def settled(self, tunable: Tunable, shape: Shape) -> None:
+    def looked_up(self, tunable: Tunable, shape: Shape) -> None:
         if (tunable, (bucket := canonical(tunable.spec.bucket(shape)))) not in self._samples:
             self._samples[tunable, bucket] = Samples()
             self._note(entries.LookedUp(tunable.name, dict(shape)))
@@ -75,7 +75,7 @@ class Recorder(hooks.Observer):
         self._last.pop(kernel, None)
         release_arguments(launch)
         # A lone config is checked only so that it can be cleared of a fault.
-        if len(launch.survivors) < 2 and not runtime.settled.has_faults(kernel, probe()):
+        if len(launch.allowed) < 2 and not resolver.current_resolver.has_faults(kernel, probe()):
             return
         bucket = canonical(kernel.spec.bucket(launch.shape))
         try:
@@ -98,7 +98,7 @@ class Recorder(hooks.Observer):
         """
         if (last := self._last.get(kernel)) is None:
             return config
-        if self._may_ask_tuner and last.is_untuned and not kernel.extras.compare and not is_capturing():
+        if self._may_ask_tuner and last.is_untuned and not kernel.own_options.compare and not is_capturing():
             winner = last.survivors.get(canonical(requests.winner_for(last.path)))
             config = config if winner is None else winner.config
         return config if last.watcher is None else last.watcher.config_for_program(config)

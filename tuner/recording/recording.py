@@ -93,7 +93,7 @@ class Recording:
 def record(launch: Launch) -> Recording:
     """It shares the program's tensors."""
     kernel = launch.kernel
-    autotuner, extras = kernel.autotuner, kernel.extras
+    autotuner, extras = kernel.autotuner, kernel.own_options
     variants = {text: _variant(launch, survivor) for text, survivor in launch.ordered.items()}
     return Recording(
         kernel.function,

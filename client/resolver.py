@@ -1,0 +1,264 @@
+"""Decides which config a launch takes: the winners, best first, and then the fallbacks.
+
+Both kinds of kernel, `resolve`, `explain` and torch.compile's selector all go through `Resolver.candidates`.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from tiletune.client.candidates import Bucket, Candidate, PrunedSpace, Rejection
+from tiletune.client.device import is_capturing
+from tiletune.client.explanation import explanation_of
+from tiletune.client.fallbacks import failures_of, fallbacks
+from tiletune.client.kernel import Kernel
+from tiletune.client.notices import log, warn
+from tiletune.client.winners import miss_reporter
+from tiletune.client.winners.device_winners import DeviceWinners
+from tiletune.client.winners.loader import WinnerLoader
+from tiletune.client.winners.refresh import RefreshThread
+from tiletune.client.winners.sources import SERVICE, UnreadablePin
+from tiletune.compat.errors import is_refusal
+from tiletune.core.devices import Device
+from tiletune.core.errors import BadInput, NoRightConfig
+from tiletune.core.lookup.index import Answer, Match, answer_of
+from tiletune.core.misses import Miss
+from tiletune.core.values import Config, Shape, canonical
+
+MOST_REMEMBERED = 16384
+SHORTEST_PERIOD_SECONDS = 0.1
+LONGEST_PERIOD_SECONDS = 86400 * 365
+
+Result = TypeVar("Result")
+Refusals = dict[Bucket, dict[str, str]]
+"""Why Triton refused a config, by its canonical text."""
+
+
+class Resolver:
+    """What a process has loaded and chosen since its last refresh. Any thread may use it."""
+
+    def __init__(self, loader: WinnerLoader | None = None, refusals: Refusals | None = None) -> None:
+        self.hits: dict[Hashable, Answer] = {}
+        """By whatever the callers have at hand, so that a repeated call costs one lookup."""
+        self.plans: dict[Hashable, tuple[Any, ...]] = {}
+        """Likewise for decorated kernels, which keep Triton's own objects."""
+        self.current_gpu: Callable[[], int] | None = None
+        self._loaders = {loader.url: loader} if loader else {}
+        self._held: dict[Bucket, DeviceWinners] = {}
+        self._refusals = {} if refusals is None else refusals
+        self._has_warned = False
+
+    @property
+    def loader(self) -> WinnerLoader:
+        url = os.environ.get("TILETUNE_URL") or None
+        # Threads may race to fill an entry; `setdefault` makes them agree.
+        return self._loaders.get(url) or self._loaders.setdefault(url, WinnerLoader(url))
+
+    def candidates(
+        self, kernel: Kernel, shape: Shape, device: Device, pruned: PrunedSpace | None = None, reports: bool = True
+    ) -> Iterator[Candidate]:
+        """The configs to try, best first. A caller that goes on because Triton refused one calls `refuse` first.
+
+        If it `reports`, anything but an exact winner counts as a miss. Raises `NoRightConfig` where every config is
+        known to be wrong, and `UnreadablePin`. After any other failure the program runs as it would untuned.
+        """
+        bucket, rejected, offered = _bucket(kernel, shape, device), list[Rejection](), set[str]()
+        try:
+            loaded = self.winners_for(kernel, shape, device)
+            for match, winner, objection in loaded.ranking(kernel.spec, shape, device, kernel.build):
+                if not (reason := objection or self._objection(bucket, shape, winner.config, pruned, offered)):
+                    if reports and match is not Match.EXACT:
+                        self._report_miss(bucket, shape, rejected)
+                    answer = answer_of(match, winner, kernel.spec, shape)
+                    yield _announced(Candidate(answer, bucket, winner, tuple(rejected), loaded), kernel, shape, reports)
+                    offered.add(canonical(winner.config))
+                    reason = self._objection(bucket, shape, winner.config, pruned, offered)
+                rejected.append(Rejection(match, winner, str(reason)))
+            if reports:
+                self._report_miss(bucket, shape, rejected)
+            untuned = Candidate(Answer(kernel.name, Match.DEFAULT), bucket, None, rejected, loaded)
+        except UnreadablePin:
+            raise
+        except Exception as error:
+            self._warn_of(kernel, error)
+            untuned = Candidate(Answer(kernel.name, Match.DEFAULT), bucket, failure=repr(error))
+        just_refused = offered & self._refusals.get(bucket, {}).keys()
+        configs = self._untuned_order(kernel, shape, device) if pruned is None else pruned.untuned_order()
+        for config in self.fallbacks(kernel, shape, device, configs):
+            if canonical(config) not in just_refused:
+                candidate = untuned._replace(answer=Answer(kernel.name, Match.DEFAULT, config))
+                yield _announced(candidate, kernel, shape, reports)
+
+    def launch_first(
+        self, candidates: Iterable[Candidate], prepare: Callable[[Candidate], Callable[[], Result]]
+    ) -> tuple[Candidate, Result]:
+        """Launches the first candidate that Triton accepts. `prepare` gives the call that launches one.
+
+        If Triton refuses all, this raises what an untuned launch would.
+        """
+        errors: list[tuple[bool, Exception]] = []
+        for candidate in candidates:
+            launch = prepare(candidate)
+            try:
+                return candidate, launch()
+            except Exception as error:
+                if not is_refusal(error):
+                    raise
+                self.refuse(candidate, error)
+                errors.append((candidate.winner is not None, error))
+        raise min(errors, key=lambda each: each[0])[1]
+
+    def refuse(self, candidate: Candidate, reason: object) -> None:
+        """Notes that Triton would not compile or load it, so that later launches of its bucket pass it by."""
+        if candidate.winner is not None:
+            warn(f"tiletune skips {candidate.config} for {candidate.answer.kernel}: {reason}")
+        if candidate.bucket is not None:
+            self._refusals.setdefault(candidate.bucket, {})[canonical(candidate.config)] = str(reason) or repr(reason)
+            self.hits.clear()
+
+    def fallbacks(self, kernel: Kernel, shape: Shape, device: Device, configs: Sequence[Config]) -> list[Config]:
+        """`configs` in the order in which a launch without a winner tries them, less those known to be wrong."""
+        try:
+            ordered = fallbacks(kernel, shape, device, configs, self.winners_for(kernel, shape, device))
+        except (UnreadablePin, NoRightConfig):
+            raise
+        except Exception as error:
+            self._warn_of(kernel, error)
+            ordered = list(configs)
+        refused = self._refusals.get(_bucket(kernel, shape, device), {})
+        # One that was refused before comes last, as other arguments may have been the cause.
+        return sorted(ordered, key=lambda config: canonical(config) in refused) if refused else ordered
+
+    def winners_for(self, kernel: Kernel, shape: Shape, device: Device) -> DeviceWinners:
+        """The device's winners and faults, as this shape's bucket sees them."""
+        if (loaded := self._held.get(bucket := _bucket(kernel, shape, device))) is None:
+            loaded = self._load(device)
+            # A bucket that was resolved during a capture keeps that config when the service's winners arrive.
+            if not self.loader.is_final(loaded):
+                loaded = self._held.setdefault(bucket, loaded)
+        return loaded
+
+    def has_faults(self, kernel: Kernel, device: Device) -> bool:
+        """Whether any are known of a kernel of this name."""
+        try:
+            return kernel.name in self._load(device).faults
+        except UnreadablePin:
+            raise
+        except Exception as error:
+            self._warn_of(kernel, error)
+            return False
+
+    def can_be_tuned(self, kernel: Kernel, device: Device) -> bool:
+        """Whether a miss may reach a worker that has the kernel."""
+        if not (self.loader.url and miss_reporter.are_reported() and kernel.has_inputs):
+            return False
+        try:
+            first = self._load(device).sources[0]
+        except Exception:  # `candidates` has warned of it.
+            return False
+        known = (spec.name for snapshot in first.snapshots for spec in snapshot.head.kernels)
+        return first.name == SERVICE and (first.trouble is not None or kernel.name in known)
+
+    def forget(self) -> None:
+        """The next launches choose again, among the same winners."""
+        self.hits.clear()
+        self.plans.clear()
+
+    def reloaded(self) -> "Resolver | None":
+        """One with today's winners that knows the same refusals. None if there is nothing new."""
+        loader = self.loader.reloaded()
+        return None if loader is None else Resolver(loader, self._refusals)
+
+    def _load(self, device: Device) -> DeviceWinners:
+        return self.loader.load(device, may_wait=not is_capturing())
+
+    def _objection(
+        self, bucket: Bucket, shape: Shape, config: Config, pruned: PrunedSpace | None, offered: set[str]
+    ) -> str | None:
+        if pruned is None:
+            if rejection := bucket.kernel.rejection(config, shape):
+                return rejection
+        elif not pruned.allows(config):
+            return bucket.kernel.rejection(config, shape) or "it is pruned"
+        if refusal := self._refusals.get(bucket, {}).get(text := canonical(config)):
+            return f"Triton refused it: {refusal}"
+        return "a compiled graph cannot hold it" if text in offered else None
+
+    def _untuned_order(self, kernel: Kernel, shape: Shape, device: Device) -> list[Config]:
+        """The default alone, unless it has failed a check. Listing a whole space takes milliseconds."""
+        default = kernel.default(shape)
+        try:
+            has_failed = failures_of(kernel, default, device, self.winners_for(kernel, shape, device))
+        except Exception:  # `candidates` has warned of it.
+            return [default]
+        return kernel.configs(shape) if has_failed else [default]
+
+    def _report_miss(self, bucket: Bucket, shape: Shape, rejected: Sequence[Rejection]) -> None:
+        is_unusable = any(each.match is Match.EXACT for each in rejected)
+        miss = Miss(bucket.kernel.name, bucket.device.name, dict(shape), bucket.kernel.build, is_unusable)
+        miss_reporter.report(self.loader.url, bucket.axes, miss)
+
+    def _warn_of(self, kernel: Kernel, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"tiletune uses default configs, as a lookup for {kernel.name} failed: {error!r}")
+
+
+current_resolver = Resolver()
+"""A refresh replaces it, so read it through the module each time."""
+_refresh_thread: RefreshThread | None = None
+
+
+def refresh(every: float | None = None) -> None:
+    """Makes later launches load the winners again. Captured graphs keep their configs.
+
+    Args:
+        every: If given, a background thread also reloads the winners each time that many seconds have passed.
+            0 stops that thread.
+
+    Raises:
+        BadInput: `every` is neither 0 nor between 0.1 seconds and a year.
+    """
+    global current_resolver, _refresh_thread
+    if every is not None:
+        if every and not SHORTEST_PERIOD_SECONDS <= every <= LONGEST_PERIOD_SECONDS:
+            raise BadInput(f"`every` must be 0, or seconds from {SHORTEST_PERIOD_SECONDS} to a year, not {every}")
+        if _refresh_thread is not None:
+            _refresh_thread.stop()
+        _refresh_thread = RefreshThread(every, _reload) if every else None
+    current_resolver = Resolver()
+    miss_reporter.forget()
+
+
+def remember(table: dict[Hashable, Result], key: Hashable, value: Result) -> None:
+    """Adds to a resolver's `hits` or `plans`, which must not grow without end."""
+    if len(table) >= MOST_REMEMBERED:
+        table.clear()
+    with contextlib.suppress(TypeError):  # An axis may be given as an array, which cannot be hashed.
+        table[key] = value
+
+
+def _announced(candidate: Candidate, kernel: Kernel, shape: Shape, reports: bool) -> Candidate:
+    if reports and log.isEnabledFor(logging.DEBUG):
+        log.debug("%s", explanation_of(kernel.spec, shape, candidate))
+    if reports and (thread := _refresh_thread):
+        thread.ensure_running()
+    return candidate
+
+
+def _bucket(kernel: Kernel, shape: Shape, device: Device) -> Bucket:
+    return Bucket(kernel, device, canonical(kernel.spec.bucket(shape)))
+
+
+def _reload() -> None:
+    global current_resolver
+    old = current_resolver
+    if (new := old.reloaded()) and current_resolver is old:
+        current_resolver = new
+
+
+if hasattr(os, "register_at_fork"):
+    # A child's first launch then takes the slow way, which starts a refreshing thread of its own.
+    os.register_at_fork(after_in_child=lambda: current_resolver.forget())
