@@ -1,6 +1,7 @@
 """Reports misses to the service from a background thread. No failure here reaches the program."""
 
 import atexit
+import contextlib
 import itertools
 import os
 import sys
@@ -55,29 +56,40 @@ class _Reporter:
             thread.join(EXIT_SECONDS)
 
     def _send_all(self) -> None:
-        pause = GATHER_SECONDS
-        while True:
-            if self._hurry.wait(pause) and self.is_failing:
-                return
-            with self._lock:
-                batch = dict(itertools.islice(self._pending.items(), MOST_MISSES))
-            self.is_failing = not self._send(list(batch.values()))
-            pause = min(4 * max(pause, GATHER_SECONDS), LONGEST_PAUSE_SECONDS) if self.is_failing else 0
-            with self._lock:
-                for key in () if self.is_failing else batch:
-                    del self._pending[key]
-                if not self._pending:
-                    self._thread = None
-                    return
+        self._hurry.wait(GATHER_SECONDS)
+        import tenacity  # Here, as most programs never report a miss.
 
-    def _send(self, batch: list[Miss]) -> bool:
-        """False if it is worth sending again."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda _: self.is_failing),
+            wait=tenacity.wait_exponential(4 * GATHER_SECONDS, LONGEST_PAUSE_SECONDS, exp_base=4),
+            stop=tenacity.stop_when_event_set(self._hurry),
+            sleep=self._pause,
+        )
+        with contextlib.suppress(tenacity.RetryError):  # The program is exiting.
+            while True:
+                retrying(self._send_batch)
+                with self._lock:
+                    if not self._pending:
+                        self._thread = None
+                        return
+
+    def _pause(self, seconds: float) -> None:
+        self._hurry.wait(seconds)
+
+    def _send_batch(self) -> None:
+        """The misses stay pending only if they are worth sending again."""
+        with self._lock:
+            batch = dict(itertools.islice(self._pending.items(), MOST_MISSES))
         try:
-            http.call(self._url, "POST", "/v1/misses", {"misses": batch}, _REQUEST_SECONDS)
+            http.call(self._url, "POST", "/v1/misses", {"misses": list(batch.values())}, _REQUEST_SECONDS)
+            self.is_failing = False
         except Exception as error:
             log.debug("tiletune could not report %d misses: %s", len(batch), error)
-            return not isinstance(error, Unavailable)
-        return True
+            self.is_failing = isinstance(error, Unavailable)
+        if not self.is_failing:
+            with self._lock:
+                for key in batch:
+                    del self._pending[key]
 
 
 _reporters: dict[str, _Reporter] = {}

@@ -2,11 +2,11 @@
 
 import contextlib
 import sqlite3
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import tenacity
 from sqlalchemy import URL, Connection, Engine, create_engine, event
 
 from tiletune.core.errors import TiletuneError
@@ -42,16 +42,14 @@ def migrating(connection: Connection, name: str) -> Iterator[None]:
 
 def switch_to_wal(engine: Engine) -> None:
     """Readers then never wait for a writer. The switch ignores the busy timeout, so it is retried."""
-    deadline = time.monotonic() + BUSY_SECONDS
     with contextlib.closing(engine.raw_connection()) as connection:
-        while True:
-            try:
-                connection.cursor().execute("PRAGMA journal_mode = WAL")
-                return
-            except sqlite3.OperationalError as error:
-                if "locked" not in str(error) or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.05)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_message(match=".*locked"),
+            wait=tenacity.wait_fixed(0.05),
+            stop=tenacity.stop_after_delay(BUSY_SECONDS),
+            reraise=True,
+        )
+        retrying(lambda: connection.cursor().execute("PRAGMA journal_mode = WAL"))
 
 
 class RevisionReader:
