@@ -69,6 +69,11 @@ class Run:
     id: str = field(default_factory=new_id)
     host: str = ""
 
+    @property
+    def is_shipped(self) -> bool:
+        """Whether its trials came with the package, and so were measured on nobody's fleet."""
+        return self.host == SHIPPED_HOST
+
 
 class Status(StrEnum):
     OK = "ok"
@@ -96,7 +101,7 @@ class Trial:
     flops: float | None = None
     shared_memory: int | None = None
     reason: str | None = None
-    """Why it failed; or, if a decorated kernel passed, on what inputs."""
+    """Why it failed. A pass stores its `inputs` here."""
     disturbed: str | None = None
     """Why the samples may be off, such as a throttled or shared card."""
     check: str = ""
@@ -111,7 +116,13 @@ class Trial:
 
     @property
     def checked_against(self) -> CheckedAgainst:
+        """What its result was compared with: the kernel's reference, or the default config's result."""
         return checked_against(self.check)
+
+    @property
+    def inputs(self) -> str | None:
+        """The inputs on which a decorated kernel passed, as text. None for a failure, or a declared kernel."""
+        return self.reason if self.status is Status.OK else None
 
 
 @dataclass(frozen=True)

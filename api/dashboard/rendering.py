@@ -13,7 +13,6 @@ from tiletune.api.access import ROLE, Role
 from tiletune.api.dashboard import formats
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import BadInput
-from tiletune.core.records import SHIPPED_HOST
 from tiletune.core.snapshots.csv import csv_pieces
 from tiletune.core.values import describe, spell
 
@@ -87,7 +86,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals |= {"link": link, "INTERPRETER": INTERPRETER, "SHIPPED_HOST": SHIPPED_HOST}
+_TEMPLATES.globals |= {"link": link, "INTERPRETER": INTERPRETER}
 _TEMPLATES.filters |= {
     function.__name__: function
     for function in (

@@ -13,7 +13,7 @@ from tiletune.core import codec
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
-from tiletune.core.records import SHIPPED_HOST, Build, Fault, Finals, Problem, Run, Status, Trial, Winner
+from tiletune.core.records import Build, Fault, Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.values import Config, canonical
 from tiletune.store.db.models import (
     ChangeRow,
@@ -176,6 +176,6 @@ def to_winner(row: WinnerRow) -> Winner:
         tuned_at=row.tuned_at,
         disturbed=row.disturbed,
         pinned=row.finals_id is None,
-        shipped=row.run.host == SHIPPED_HOST,
+        shipped=to_run(row.run).is_shipped,
         checked_against=row.checked_against,
     )

@@ -15,7 +15,7 @@ from tiletune.core.backend import History
 from tiletune.core.devices import device_key
 from tiletune.core.errors import BadInput
 from tiletune.core.lookup.index import WinnerIndex
-from tiletune.core.records import SHIPPED_HOST, Finals, Problem, Run, Status, Trial, Winner
+from tiletune.core.records import Finals, Problem, Run, Status, Trial, Winner
 from tiletune.core.values import Config, canonical
 from tiletune.store.db import rows
 from tiletune.store.db.bulk import insert_new_trials
@@ -108,7 +108,9 @@ def history(session: Session, problem: Problem) -> History:
     this_problem = ProblemRow.slot == slot, ProblemRow.shape == canonical(problem.shape)
     own = session.scalars(trusted(*this_problem)).all()
     # Shipped finals were held on another card, so they spare no finals here.
-    in_time = dict.fromkeys(trial.finals_id for trial in own if not trial.late and trial.run.host != SHIPPED_HOST)
+    in_time = dict.fromkeys(
+        trial.finals_id for trial in own if not trial.late and not rows.to_run(trial.run).is_shipped
+    )
     searched = [trial for trial in own if trial.finals_id is None and trial.status != Status.DISPUTED]
     settled = {trial.config for trial in searched if not trial.late}
     finals = {row.id: row for row in session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem))}

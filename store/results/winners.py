@@ -8,8 +8,9 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from tiletune.core.finals import passed_trial, pick_winner
-from tiletune.core.records import SHIPPED_HOST, Finals, Trial, Winner
+from tiletune.core.records import Finals, Trial, Winner
 from tiletune.core.values import canonical
+from tiletune.store.db import rows
 from tiletune.store.db.database import clock
 from tiletune.store.db.models import FinalsRow, ProblemRow, RunRow, TrialRow, WinnerRow
 from tiletune.store.db.rows import raise_revision, storable, to_finals
@@ -86,7 +87,7 @@ def outranks(session: Session, problem: ProblemRow, winner: Winner) -> bool:
         return (holder := current_winner(session, problem.slot)) is None or holder.finals_id is not None
     if (last := _last_crowned(session, problem.slot)) is None:
         return True
-    return (not winner.shipped, winner.tuned_at) > (last.run.host != SHIPPED_HOST, last.tuned_at)
+    return (not winner.shipped, winner.tuned_at) > (not rows.to_run(last.run).is_shipped, last.tuned_at)
 
 
 def adopt(session: Session, problem: ProblemRow, winner: Winner, run_id: str, finals_id: int | None) -> bool:

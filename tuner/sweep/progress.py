@@ -59,11 +59,11 @@ class SearchProgress:
         self._lifts_faults = fresh
         self._condemn()
         self.incumbent = self.index(history.incumbent)
-        self._finals = [] if fresh else [f for f in history.finals if size in (None, f.trials[0].reason)]
+        self._finals = [] if fresh else [f for f in history.finals if size in (None, f.trials[0].inputs)]
         outdated = [fault.config for fault in known if fault.problem.shape == shape]
         disputed = [fault.config for fault in disputes if fault.problem.shape == shape]
         for trial in () if fresh else history.trials:
-            if trial.status is Status.OK and size not in (None, trial.reason):
+            if trial.status is Status.OK and size not in (None, trial.inputs):
                 continue
             # A recorded launch's check also decides how a config is launched, so no verdict outlasts it.
             if trial.check != self._check and (size is not None or trial.status is Status.WRONG):
