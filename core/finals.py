@@ -12,14 +12,14 @@ STANDARD_ERRORS = 3
 _MEDIAN_ERROR_PER_DEVIATION = 1.253 * 1.483
 
 
-def beats(challenger: Trial, holder: Trial) -> bool:
+def beats(challenger: Trial, leader: Trial) -> bool:
     """Whether `challenger` is faster by more than the noise. Rounds are paired, so that drift cancels."""
-    gains = [math.log(old / new) for new, old in zip(challenger.samples_us, holder.samples_us, strict=True)]
+    gains = [math.log(old / new) for new, old in zip(challenger.samples_us, leader.samples_us, strict=True)]
     gain = statistics.median(gains)
     deviation = statistics.median(abs(value - gain) for value in gains)
     noise = STANDARD_ERRORS * _MEDIAN_ERROR_PER_DEVIATION * deviation / math.sqrt(len(gains))
     # Most rounds can favour a config whose median, the time that users see, is the higher one.
-    is_lower = statistics.median(challenger.samples_us) < statistics.median(holder.samples_us)
+    is_lower = statistics.median(challenger.samples_us) < statistics.median(leader.samples_us)
     return is_lower and gain > max(SMALLEST_GAIN, noise)
 
 

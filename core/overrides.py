@@ -24,13 +24,13 @@ class Pin:
 
     def problem(self, view: View) -> Problem:
         limits.check_values("config", self.config or {})
-        spec = view.catalog.spec_called(self.kernel)
+        spec = view.index.spec_called(self.kernel)
         shape, device = spec.shape(self.shape), view.describe(self.device)
         if device not in view.devices:
             if device.arch is not None:
                 raise BadInput(f"several GPU models are named {self.device!r}, so the name cannot say which to pin")
             raise NotFound(f"nothing was tuned on {self.device!r}; GET /v1/devices lists the devices")
-        asked = Problem(spec.name, shape, device, view.catalog.build(spec.name, device, self.triton, self.source))
+        asked = Problem(spec.name, shape, device, view.index.build(spec.name, device, self.triton, self.source))
         # The bucket's results may be stored without an axis that the kernel has gained since.
         served = view.answer_for(asked)
         return replace(asked, shape=served.shape) if served.match is Match.EXACT and served.shape else asked

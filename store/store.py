@@ -71,7 +71,7 @@ class Store:
 
     def hints(self, problem: Problem) -> Sequence[Config]:
         with self.current_view() as view:
-            neighbours = trials.hinting_winners(view.catalog, problem)
+            neighbours = trials.hinting_winners(view.index, problem)
         return self.best_configs_of(neighbours)
 
     def best_configs_of(self, neighbours: Sequence[Winner]) -> list[Config]:

@@ -115,13 +115,13 @@ class Standings:
     """Made on the event loop, from a copy of the view. Any thread may then use it."""
 
     def __init__(self, view: View, earlier: "Standings | None") -> None:
-        self.specs, self.devices = view.catalog.specs, sorted(view.devices, key=lambda d: (d == INTERPRETER, d.key))
+        self.specs, self.devices = view.index.specs, sorted(view.devices, key=lambda d: (d == INTERPRETER, d.key))
         namesakes = Counter(device.key for device in self.devices)
         self.labels = {
             each: each.name if namesakes[each.key] == 1 else f"{each.name} ({_facts(each)})" for each in self.devices
         }
         groups: dict[tuple[str, Device], dict[Build, list[Winner]]] = defaultdict(dict)
-        for (kernel, key, build), winners in view.catalog.by_build().items():
+        for (kernel, key, build), winners in view.index.by_build().items():
             if namesakes[key] == 1:
                 groups[kernel, winners[0].problem.device][build] = winners
             else:

@@ -70,7 +70,7 @@ async def trials(
 ) -> Page[TrialItem]:
     """Oldest first."""
     if kernel is not None:
-        kernel = (await service.current_view()).catalog.spec_called(kernel).name
+        kernel = (await service.current_view()).index.spec_called(kernel).name
     stored = await run_in_threadpool(service.store.list_trials, cursor or 0, limit + 1, kernel, device, status)
     return page([_item(each) for each in stored], limit, lambda item: item.id)
 

@@ -132,11 +132,11 @@ def _confirmed(view: View, miss: Miss) -> Miss:
     limits.check_values("shape", miss.shape)
     limits.check_build(miss.build)
     # Programs report kernels that nobody has tuned in bulk, and nobody reads suggestions here.
-    if (spec := view.catalog.specs.get(miss.kernel)) is None:
+    if (spec := view.index.specs.get(miss.kernel)) is None:
         raise BadInput(f"unknown kernel {miss.kernel!r:.202}; give the full name of one that GET /v1/kernels lists")
     shape, device = spec.shape(miss.shape), view.describe(miss.device)
     build = (miss.build.triton, miss.build.source) if miss.build else (None, None)
-    if not miss.unusable and next(view.catalog.candidates(miss.kernel, shape, device, *build)).match is Match.EXACT:
+    if not miss.unusable and next(view.index.candidates(miss.kernel, shape, device, *build)).match is Match.EXACT:
         raise BadInput("it has an exact winner by now")
     return Miss(miss.kernel, device.name, shape, miss.build)
 

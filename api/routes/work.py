@@ -79,7 +79,7 @@ def history(service: Service, problem: TheProblem) -> History:
 @router.post("/hints")
 async def hints(service: Service, problem: TheProblem) -> list[Config]:
     limits.check_problem(problem)
-    neighbours = hinting_winners((await service.current_view()).catalog, problem)
+    neighbours = hinting_winners((await service.current_view()).index, problem)
     return await run_in_threadpool(service.store.best_configs_of, neighbours)
 
 

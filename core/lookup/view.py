@@ -30,7 +30,7 @@ class View:
     """One thread at a time may use it."""
 
     def __init__(self, everything: Changes) -> None:
-        self.catalog, self._store_id = WinnerIndex((), ()), everything.store_id
+        self.index, self._store_id = WinnerIndex((), ()), everything.store_id
         self.devices: Sequence[Device] = ()
         self._slots: dict[str, Sequence[Winner | Fault]] = {}
         self._described: dict[tuple[str, str | None, int | None], Device] = {}
@@ -46,7 +46,7 @@ class View:
 
     def can_apply(self, changes: Changes) -> bool:
         """A kernel whose axes changed needs a new index."""
-        known, follows = self.catalog.specs, not changes.complete and changes.store_id == self._store_id
+        known, follows = self.index.specs, not changes.complete and changes.store_id == self._store_id
         return follows and all(known.get(spec.name, spec).axes == spec.axes for spec in changes.specs)
 
     def apply(self, changes: Changes) -> None:
@@ -54,12 +54,12 @@ class View:
             self._described.clear()
         self.revision, self.devices = changes.revision, changes.devices
         self.specs = sorted(changes.specs, key=lambda spec: spec.name)
-        self.catalog.specs = {spec.name: spec for spec in self.specs}
+        self.index.specs = {spec.name: spec for spec in self.specs}
         for slot, records in changes.slots.items():
             for record in self._slots.pop(slot, ()):
-                self.catalog.remove(record)
+                self.index.remove(record)
             for record in records:
-                self.catalog.add(record)
+                self.index.add(record)
             if records:
                 self._slots[slot] = tuple(records)
 
@@ -83,8 +83,8 @@ class View:
         triton: str | None = None,
         source: str | None = None,
     ) -> Answer:
-        spec = self.catalog.spec_called(kernel)
-        return next(self.catalog.candidates(spec.name, spec.shape(axes), device, triton, source))
+        spec = self.index.spec_called(kernel)
+        return next(self.index.candidates(spec.name, spec.shape(axes), device, triton, source))
 
     def answer_for(self, problem: Problem) -> Answer:
         return self.best(problem.kernel, problem.shape, problem.device, problem.build.triton, problem.build.source)
