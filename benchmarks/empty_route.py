@@ -5,7 +5,7 @@ import json
 import uvicorn
 from fastapi import FastAPI
 
-from tiletune.cli.commands.serve import HOST, SERVER_SETTINGS, listen
+from tiletune.cli.serving import HOST, SERVER_SETTINGS, listen
 
 app = FastAPI()
 

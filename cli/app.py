@@ -2,37 +2,16 @@
 
 import logging
 import signal
-import sys
 import warnings
-from typing import Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperGroup
 
+from tiletune.cli import checks
 from tiletune.cli.commands import best, doctor, explain, fleet, jobs, kernels, replay, serve, transfer, tune, worker
+from tiletune.cli.groups import Commands, without_passwords
 from tiletune.cli.output import say
-from tiletune.core import passwords
 from tiletune.core.errors import BadInput, TiletuneError
-
-
-class Commands(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
-        try:
-            return super().invoke(ctx)
-        except Exception as error:
-            # Typer exports no class for its usage errors, which quote the words that they did not expect.
-            if isinstance(message := getattr(error, "message", None), str):
-                vars(error)["message"] = _without_passwords(message)
-            raise
-
-
-def _without_passwords(message: str) -> str:
-    """An address may have been given where none belongs, or split by the shell."""
-    for word in sorted(filter(passwords.may_hold_password, sys.argv[1:]), key=len, reverse=True):
-        for spelling in (word, repr(word)[1:-1]):
-            message = message.replace(spelling, passwords.beginning(word))
-    return message
-
 
 app = typer.Typer(
     cls=Commands,
@@ -62,6 +41,20 @@ app.command("import")(transfer.import_)
 app.add_typer(jobs.app, name="jobs")
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tiletune {checks.version_of('tiletune')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None: ...
+
+
 def run() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
@@ -70,7 +63,7 @@ def run() -> int:
     try:
         app(prog_name="tiletune")
     except TiletuneError as error:
-        say(f"error: {_without_passwords(str(error))}")
+        say(f"error: {without_passwords(str(error))}")
         return 2 if isinstance(error, BadInput) else 1
     except SystemExit as ending:
         return ending.code if isinstance(ending.code, int) else 1

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import typer
 
-from tiletune.cli.output import print_json, print_table, say
+from tiletune.cli.output import print_fields, print_json, print_table, say
 from tiletune.core.backend import Backend
 from tiletune.core.errors import Unavailable
 from tiletune.core.jobs import Job, JobState
@@ -16,7 +16,9 @@ POLL_SECONDS = 0.5
 
 
 def print_jobs(jobs: Iterable[Job]) -> None:
-    print_table(("job", "state", "kernel", "device", "priority", "done", "trials", "shapes", "note"), map(_row, jobs))
+    print_table(
+        ("job", "state", "kernel", "device", "priority", "done", "trials", "shapes", "note"), map(_row, jobs), notes=2
+    )
 
 
 def show_job(backend: Backend, job: Job, wait: bool, as_json: bool) -> None:
@@ -26,9 +28,7 @@ def show_job(backend: Backend, job: Job, wait: bool, as_json: bool) -> None:
         print_json(job)
     else:
         print_jobs([dataclasses.replace(job, error=None, waiting=None)])
-        for name, text in (("waiting", job.waiting), ("error", job.error)):
-            if text:
-                print(f"{name}: {text}")
+        print_fields((name, text) for name, text in (("waiting", job.waiting), ("error", job.error)) if text)
     if wait and job.state != JobState.DONE:
         raise typer.Exit(1)
 

@@ -46,7 +46,7 @@ class Report:
         elif entries:
             titles = [self.title(each.task.spec, each.winner.problem.shape) for each in self.results]
             rows = [_row(title, entry) for title, entry in zip(titles, entries, strict=True)]
-            print_table(("shape", "default µs", "best µs", "speed-up", "trials", "best config"), rows, device)
+            print_table(("shape", "default µs", "best µs", "speed-up", "trials", "best config"), rows, device, notes=2)
         if unreferenced := sorted({entry["kernel"] for entry in entries if entry["checked_against"] == "default"}):
             say(f"Checked against the default config's result, as they have no reference: {some_of(unreferenced)}.")
         for reason in sorted({entry["disturbed"] for entry in entries if entry["disturbed"]}):

@@ -22,8 +22,7 @@ import uvicorn
 
 from tiletune.api.access import tokens_from
 from tiletune.api.app import create_app
-from tiletune.cli import app
-from tiletune.cli.commands import serve
+from tiletune.cli import app, serving
 from tiletune.client import refresh, registry
 from tiletune.store import Store
 
@@ -58,10 +57,10 @@ def tiletune_json(*arguments, **options):
 @contextlib.contextmanager
 def service(db=None, port=0, tokens=None):
     """Gives an HTTP client, with the service's `url` and a `stop()`. `tokens` are its environment's variables."""
-    with contextlib.closing((store := Store(db)).database), serve.listen(serve.HOST, port) as listener:
-        url = f"http://{serve.HOST}:{listener.getsockname()[1]}"
+    with contextlib.closing((store := Store(db)).database), serving.listen(serving.HOST, port) as listener:
+        url = f"http://{serving.HOST}:{listener.getsockname()[1]}"
         application = create_app(store, tokens_from(tokens or {}))
-        server = uvicorn.Server(uvicorn.Config(application, log_config=None, **serve.SERVER_SETTINGS))
+        server = uvicorn.Server(uvicorn.Config(application, log_config=None, **serving.SERVER_SETTINGS))
         (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
 
         def stop():

@@ -9,8 +9,7 @@ import pytest
 from sqlalchemy import make_url
 
 from tests.records import H200, shape
-from tiletune.cli import app
-from tiletune.cli.commands import doctor
+from tiletune.cli import app, checks
 from tiletune.client import Client
 from tiletune.client.winners import http
 from tiletune.core.errors import BadInput, TiletuneError
@@ -87,7 +86,7 @@ def test_a_service_that_cannot_be_reached(spelling, host, tmp_path, monkeypatch)
             http.get(url, "/v1/jobs", {}, 5)
         with pytest.warns(UserWarning, match="cached and default") as warned:
             Client().best("swiglu", device=H200.name, **shape())
-        shown = traceback.format_exception(refusal.value), [str(each.message) for each in warned], [*doctor._service()]
+        shown = traceback.format_exception(refusal.value), [str(each.message) for each in warned], [*checks._service()]
         assert_hidden(shown, tmp_path)
 
 

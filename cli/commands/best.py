@@ -1,12 +1,14 @@
 """`tiletune best`."""
 
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 
 from tiletune.cli import machine, options
-from tiletune.cli.output import microseconds, print_json
+from tiletune.cli.output import microseconds, print_fields, print_json
 from tiletune.core.devices import Device
+from tiletune.core.lookup.index import Answer
 from tiletune.core.values import describe
 
 
@@ -24,16 +26,21 @@ def best(
         answer = backend.best(kernel, values, asked)
     if as_json:
         print_json(answer)
-    elif answer.config is None or answer.build is None:
-        print(
-            f"match:    default\nNothing is tuned near this shape on {asked.name}, so the kernel uses its own default."
-        )
     else:
-        build = f"Triton {answer.build.triton}, {answer.build.source}"
-        judge = "the default config's result" if answer.checked_against == "default" else "the reference"
-        if answer.kernel != kernel:
-            print(f"kernel:   {answer.kernel}")
-        print(f"config:   {describe(answer.config)}\nmatch:    {answer.match}")
-        print(f"time:     {microseconds(answer.time_us)} µs (default: {microseconds(answer.default_time_us)})")
-        print(f"measured: {describe(answer.shape or {})} on {answer.device}, {build}")
-        print(f"checked:  against {judge}, on {'this' if answer.checked_on_shape else 'another'} shape")
+        print_fields(_fields(answer, kernel, asked))
+
+
+def _fields(answer: Answer, kernel: str, device: Device) -> Iterator[tuple[str, str]]:
+    if answer.config is None or answer.build is None:
+        yield "match", answer.match
+        yield "config", f"the kernel's own default, as nothing is tuned near this shape on {device.name}"
+        return
+    build = f"Triton {answer.build.triton}, {answer.build.source}"
+    judge = "the default config's result" if answer.checked_against == "default" else "the reference"
+    if answer.kernel != kernel:
+        yield "kernel", answer.kernel
+    yield "config", describe(answer.config)
+    yield "match", answer.match
+    yield "time", f"{microseconds(answer.time_us)} µs (default: {microseconds(answer.default_time_us)})"
+    yield "measured", f"{describe(answer.shape or {})} on {answer.device}, {build}"
+    yield "checked", f"against {judge}, on {'this' if answer.checked_on_shape else 'another'} shape"

@@ -23,7 +23,7 @@ def workers(url: options.Url = None, db: options.Database = None, as_json: optio
     if as_json:
         print_json({"items": found})
     elif found:
-        print_table(("run", "host", "doing", "device", "card", "kernels"), map(_worker_row, found))
+        print_table(("run", "host", "doing", "device", "card", "kernels"), map(_worker_row, found), notes=3)
     else:
         print("No worker is present. `tiletune worker` starts one.")
 
@@ -79,7 +79,7 @@ def _print_pins(pins: list[Winner], as_json: bool) -> None:
     if as_json:
         print_json({"items": pins})
     elif pins:
-        print_table(("shape", "device", "Triton", "source", "config"), map(_pin_row, pins))
+        print_table(("shape", "device", "Triton", "source", "config"), map(_pin_row, pins), notes=3)
     else:
         print("Nothing is pinned.")
 

@@ -7,6 +7,7 @@ import typer
 
 from tiletune.backends.choices import only_device, spec_of
 from tiletune.cli import options
+from tiletune.cli.groups import Commands
 from tiletune.cli.job_report import print_jobs, show_job
 from tiletune.cli.output import print_json
 from tiletune.cli.shape_files import read_shapes
@@ -15,7 +16,7 @@ from tiletune.core.errors import BadInput
 from tiletune.core.jobs import JobRequest, JobState
 from tiletune.core.records import Build
 
-app = typer.Typer(help="List, submit and cancel jobs.", rich_markup_mode=None)
+app = typer.Typer(cls=Commands, help="List, submit and cancel jobs.", rich_markup_mode=None)
 
 JobId = Annotated[int, typer.Argument(metavar="ID", min=0)]
 State = Annotated[JobState | None, typer.Option(help="Only jobs in this state.")]

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from tiletune.cli import machine, options
-from tiletune.cli.output import print_json, print_table, say
+from tiletune.cli.output import print_fields, print_json, print_table, say
 from tiletune.compat.environment import missing_library
 from tiletune.core import snapshots
 from tiletune.core.axes import Axis
@@ -18,12 +18,12 @@ def kernels(modules: options.Modules = None, as_json: options.Json = False) -> N
         say(f"Showing only the built-in kernels' axes: {reason}.")
         specs = list(snapshots.shipped().kernels)
     else:
-        tunables = machine.load_quietly(modules or []).values()
-        specs = [tunable.spec for tunable in tunables]
-        for tunable in tunables:
-            space = [{name: list(values) for name, values in grid.items()} for grid in tunable.space]
-            build = dataclasses.asdict(tunable.build)
-            details[tunable.name] = {"space": space, "suites": list(tunable.suites), "build": build}
+        declared = machine.load_quietly(modules or []).values()
+        specs = [kernel.spec for kernel in declared]
+        for kernel in declared:
+            space = [{name: list(values) for name, values in grid.items()} for grid in kernel.space]
+            build = dataclasses.asdict(kernel.build)
+            details[kernel.name] = {"space": space, "suites": list(kernel.suites), "build": build}
 
     if as_json:
         print_json({"items": [{**dataclasses.asdict(spec), **details.get(spec.name, {})} for spec in specs]})
@@ -32,10 +32,13 @@ def kernels(modules: options.Modules = None, as_json: options.Json = False) -> N
         title = f"{spec.name}: {spec.summary}" if spec.summary else spec.name
         print_table(("axis", "kind", "values", "default"), map(_axis_row, spec.axes), title)
         if spec.name in details:
-            for grid in details[spec.name]["space"]:
-                print("space:", " ".join(f"{name}={','.join(map(spell, values))}" for name, values in grid.items()))
-            print("suites:", ", ".join(details[spec.name]["suites"]) or "none")
+            space, suites = details[spec.name]["space"], ", ".join(details[spec.name]["suites"])
+            print_fields([*(("space", _describe_grid(grid)) for grid in space), ("suites", suites or "none")])
         print()
+
+
+def _describe_grid(grid: dict[str, list[Any]]) -> str:
+    return " ".join(f"{name}={','.join(map(spell, values))}" for name, values in grid.items())
 
 
 def _axis_row(axis: Axis) -> tuple[str, ...]:

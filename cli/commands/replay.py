@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tiletune.cli import options
-from tiletune.cli.output import print_json
+from tiletune.cli.output import print_fields, print_json
 from tiletune.core.values import describe
 from tiletune.tuner.search import DEFAULT_STRATEGY, STRATEGIES
 
@@ -27,6 +27,6 @@ def replay(
     if as_json:
         print_json(dataclasses.asdict(found))
     else:
-        print(f"config:           {describe(found.config) if found.config else 'none: every evaluated config failed'}")
-        print(f"evaluations:      {found.evaluations} of {found.space_size}")
-        print(f"fraction of best: {found.fraction_of_best:.4f}")
+        config = describe(found.config) if found.config else "none: every evaluated config failed"
+        evaluations, fraction = f"{found.evaluations} of {found.space_size}", f"{found.fraction_of_best:.4f}"
+        print_fields([("config", config), ("evaluations", evaluations), ("fraction of best", fraction)])

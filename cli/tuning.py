@@ -1,0 +1,73 @@
+"""The steps of `tiletune tune`: turning its arguments into tasks, and running them with a progress bar."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tiletune.cli import options
+from tiletune.cli.output import say
+from tiletune.cli.shape_files import read_shapes
+from tiletune.cli.tune_report import Failure, Report
+from tiletune.client.kernel import Kernel
+from tiletune.core import grids
+from tiletune.core.errors import BadInput, NotFound
+from tiletune.core.names import full_name
+from tiletune.core.tasks import SearchOptions, TaskFailure, TaskResult, TuningTask
+from tiletune.core.values import Config, canonical
+from tiletune.tuner.shapes import task_for
+
+if TYPE_CHECKING:
+    from tiletune.tuner.tuner import Tuner
+
+
+def tasks_from_arguments(
+    tuner: "Tuner",
+    settings: SearchOptions,
+    kernels: Mapping[str, Kernel],
+    kernel: str | None,
+    given: dict[str, str],
+    file: Path | None,
+    suite: str | None,
+) -> list[TuningTask]:
+    """Axes on the command line complete, or replace, those of a file or suite."""
+    if kernel is None and (suite is None or file is not None):
+        names = ", ".join(name for name, each in kernels.items() if each.has_inputs)
+        raise BadInput(f"name a kernel ({names}), a suite with --suite, or a program with --run")
+    try:
+        chosen = [kernels[full_name(kernel, kernels)]] if kernel else list(kernels.values())
+    except NotFound as error:
+        raise NotFound(f"{error}; for one of your own, name its module with --kernels") from error
+    suites = sorted({name for each in chosen for name in each.suites})
+    if suite is not None and suite not in suites:
+        raise BadInput(f"unknown suite {suite!r}; known suites: {', '.join(suites) or 'none'}")
+
+    work: dict[tuple[str, str], TuningTask] = {}
+    for each in chosen:
+        bases = list(grids.expand(each.suites.get(suite, ()))) if suite else []
+        bases += read_shapes(file, each.spec, given) if file else []
+        for base in bases if suite or file else [{}]:
+            for values in grids.expand([options.value_lists(given, each.spec)]):
+                shape = tuner.complete_shape(each, {**base, **values})
+                work.setdefault((each.name, canonical(shape)), task_for(each, shape, settings))
+    return list(work.values())
+
+
+def tune_for_program(tuner: "Tuner", settings: SearchOptions, task: TuningTask) -> Config | None:
+    """Whatever goes wrong here is reported when the launch is tuned again, after the program has ended."""
+    say(f"The program reads the best_config of {task.spec.name}, so it waits while that launch is tuned.")
+    (result,) = tuner.run([dataclasses.replace(task, options=settings)])
+    tuner.rest()
+    return result.winner.config if isinstance(result, TaskResult) else None
+
+
+def tune_all(tuner: "Tuner", tasks: list[TuningTask], report: Report) -> None:
+    from tiletune.cli.progress import ProgressBar
+
+    report.kernels = {task.spec.name for task in tasks}
+    with ProgressBar(len(tasks), report.title) as bar:
+        for result in tuner.run(tasks, bar):
+            if isinstance(result, TaskFailure):
+                report.failures.append(Failure(result.task.spec.name, result.task.shape, result.error))
+            else:
+                report.results.append(result)
