@@ -42,7 +42,7 @@ def create_app(store: Store, tokens: Mapping[str, Role]) -> ASGIApp:
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        loops = [asyncio.create_task(state.follow()), asyncio.create_task(state.upkeep.run())]
+        loops = [asyncio.create_task(state.follow()), asyncio.create_task(state.maintenance.run())]
         yield
         for loop in loops:
             loop.cancel()

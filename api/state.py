@@ -24,7 +24,7 @@ class State:
     """Only the event loop may use `view`."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self.upkeep, self.snapshots = store, QueueMaintenance(store), Snapshots()
+        self.store, self.maintenance, self.snapshots = store, QueueMaintenance(store), Snapshots()
         self.view = store.view()
         self.lookups: Counter[Match] = Counter()
         self.importing = asyncio.Lock()
@@ -53,7 +53,7 @@ class State:
             self._wanted.clear()
             refreshed, self._next_refresh = self._next_refresh, asyncio.Event()
             self._refreshing_since = time.monotonic()
-            with self.upkeep.noting_failure():
+            with self.maintenance.noting_failure():
                 news = await loop.run_in_executor(thread, self._read_news)
                 if isinstance(news, View):
                     self.view = news

@@ -47,7 +47,7 @@ class Record(NamedTuple):
 
     problem: Problem
     work: Work
-    reigns: list[PastWinner]
+    past_winners: list[PastWinner]
     """Of its bucket, newest first."""
     own: PastWinner | None
     """The served winner if it is this problem's, else the last that was."""
@@ -101,7 +101,7 @@ class Reports:
         keys = ((each.kernel, each.device, each.build, shape) for each, shape in zip(problems, shapes, strict=True))
         return [found.get(key) or Work(0, None, None) for key in keys]
 
-    def record(self, problem_id: int, most_reigns: int, most_configs: int) -> Record:
+    def record(self, problem_id: int, most_winners: int, most_configs: int) -> Record:
         with self._database.reading() as session:
             if (row := session.get(ProblemRow, problem_id)) is None:
                 raise NotFound(f"there is no shape {problem_id}; each kernel's page lists its shapes")
@@ -118,13 +118,13 @@ class Reports:
             counts = select(TrialRow.status, func.count()).where(own).group_by(TrialRow.status)
             shipped = select(TrialRow.id).join(RunRow).where(own, RunRow.host == SHIPPED_HOST, ~RunRow.withdrawn)
             barred = {fault.config for fault in faults.standing(session, row.slot)}
-            reigns = session.scalars(history.order_by(*served_first).limit(most_reigns)).all()
+            past_winners = session.scalars(history.order_by(*served_first).limit(most_winners)).all()
             return Record(
                 has_shipped_trials=session.scalar(shipped.limit(1)) is not None,
                 problem=rows.to_problem(row),
                 work=Work(*session.execute(_WORK.where(ProblemRow.id == problem_id)).one()[1:]),
-                reigns=[_reign(each, barred) for each in reigns],
-                own=_reign(last, barred) if last else None,
+                past_winners=[_past_winner(each, barred) for each in past_winners],
+                own=_past_winner(last, barred) if last else None,
                 finals=finals if finals and finals.trials else None,
                 statuses=dict(session.execute(counts).all()),
                 fastest=[
@@ -183,12 +183,10 @@ def _of_any_trial(column: Any) -> ScalarSelect[Any]:
 _WORK = select(ProblemRow.shape, ProblemRow.id, _of_any_trial(TrialRow.bytes), _of_any_trial(TrialRow.flops))
 # A later run that confirms a winner may move its `tuned_at` on, but not the time of its finals.
 _ITS_FINALS = TrialRow.problem_id == WinnerRow.problem_id, TrialRow.finals_id == WinnerRow.finals_id
-_CROWNED_AT = func.coalesce(
-    select(TrialRow.created_at).where(*_ITS_FINALS).limit(1).scalar_subquery(), WinnerRow.tuned_at
-)
+_WON_AT = func.coalesce(select(TrialRow.created_at).where(*_ITS_FINALS).limit(1).scalar_subquery(), WinnerRow.tuned_at)
 
 
-def _reign(row: WinnerRow, barred: Collection[str]) -> PastWinner:
+def _past_winner(row: WinnerRow, barred: Collection[str]) -> PastWinner:
     standing = row.retired_at is None, row.run.withdrawn, row.config in barred
     return PastWinner(rows.to_winner(row), row.problem_id, rows.to_run(row.run), *standing)
 
@@ -197,13 +195,13 @@ def _results(session: Session, job: Job, shapes: Sequence[str]) -> dict[str, tup
     query = select(ProblemRow).filter_by(kernel=job.kernel, **(vars(job.build) if job.build else {}))
     devices = select(DeviceRow.id).filter_by(key=device_key(job.device))
     problems = session.scalars(query.where(ProblemRow.device_id.in_(devices), ProblemRow.shape.in_(shapes))).all()
-    crowned = select(WinnerRow).join(RunRow).where(~RunRow.withdrawn, WinnerRow.finals_id.is_not(None))
-    crowned = crowned.where(WinnerRow.slot.in_({row.slot for row in problems})).order_by(WinnerRow.id)
+    won = select(WinnerRow).join(RunRow).where(~RunRow.withdrawn, WinnerRow.finals_id.is_not(None))
+    won = won.where(WinnerRow.slot.in_({row.slot for row in problems})).order_by(WinnerRow.id)
     rivals = [row.id for row in problems] if len(problems) > len({row.shape for row in problems}) else []
     last = select(TrialRow.problem_id, func.max(TrialRow.created_at)).group_by(TrialRow.problem_id)
     if job.ended_at:
-        crowned, last = crowned.where(job.ended_at >= _CROWNED_AT), last.where(TrialRow.created_at <= job.ended_at)
-    winners = {row.problem_id: rows.to_winner(row) for row in session.scalars(crowned)}
+        won, last = won.where(job.ended_at >= _WON_AT), last.where(TrialRow.created_at <= job.ended_at)
+    winners = {row.problem_id: rows.to_winner(row) for row in session.scalars(won)}
     tuned_at = dict(session.execute(last.where(TrialRow.problem_id.in_(rivals))).all())
     ordered = sorted(problems, key=lambda row: (row.id in tuned_at, tuned_at.get(row.id)))
     return {row.shape: (row.id, winners.get(row.id)) for row in ordered}

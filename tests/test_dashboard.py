@@ -14,7 +14,7 @@ from tests.fleet_data import HOSTILE, NEWER, add_hostile, fill, trial, tune
 from tests.in_process import service
 from tests.records import BUILD, H100, H200, KNOWN_KERNELS, RUN, SPECS, enrolled, problem, record_winner, shape, submit
 from tiletune.api import sessions
-from tiletune.api.dashboard.winner_tables import Standings
+from tiletune.api.dashboard.winner_tables import WinnerTables
 from tiletune.core import snapshots
 from tiletune.core.axes import Axis
 from tiletune.core.devices import INTERPRETER, Device
@@ -318,10 +318,10 @@ def test_cards_of_one_name_are_told_apart_and_only_changed_parts_are_arranged_ag
         store.register(device, [SPECS["swiglu"]])
         tune(store, problem(device=device), {"BLOCK": 2}, 2.0, 3.0)
     with store.current_view() as view:
-        before = Standings(view, None)
+        before = WinnerTables(view, None)
     tune(store, problem(rows=1), {"BLOCK": 2}, 2.0, 3.0)
     with store.current_view() as view:
-        after = Standings(view, before)
+        after = WinnerTables(view, before)
     assert [after.device(label) for label in after.labels.values()] == [H200, partition]
     assert [(len(new.current), new is old) for new, old in zip(after.select(), before.select(), strict=True)] == [
         (2, False),

@@ -10,7 +10,7 @@ from fastapi.responses import RedirectResponse
 
 from tiletune.api.dashboard.rendering import ROWS, Fields, Format, PageNumber, Window, link, table_file
 from tiletune.api.dashboard.rendering import page as render
-from tiletune.api.dashboard.winner_tables import Current, Standings
+from tiletune.api.dashboard.winner_tables import Current, WinnerTables
 from tiletune.api.routes.paging import LARGEST_ID, Cursor
 from tiletune.api.state import Service
 from tiletune.core import ceilings, grids, limits, typed_numbers
@@ -38,7 +38,7 @@ JobId = Annotated[int, Query(ge=0, le=LARGEST_ID)]
 def jobs(
     request: Request,
     service: Service,
-    standings: Current,
+    tables: Current,
     state: JobState | Literal[""] = "",
     before: Cursor = None,
     format: Format = "html",
@@ -47,16 +47,16 @@ def jobs(
     if format == "csv":
         header = "job", "kernel", "device", "state", "origin", "priority", "shapes", "shapes_done", "trials", "note"
         return table_file("jobs", (*header, "created_at", "ended_at"), _all_jobs(service.store, state or None))
-    return _queue_page(request, service.store, standings, dict(request.query_params), state or None, before)
+    return _queue_page(request, service.store, tables, dict(request.query_params), state or None, before)
 
 
 @router.post("/jobs")
-def submit(request: Request, service: Service, standings: Current, fields: Fields) -> Response:
+def submit(request: Request, service: Service, tables: Current, fields: Fields) -> Response:
     form = dict(fields)
     try:
-        job = service.store.queue.submit(_request(standings.spec(form.get("kernel", "")), form))
+        job = service.store.queue.submit(_request(tables.spec(form.get("kernel", "")), form))
     except BadInput as error:
-        return _queue_page(request, service.store, standings, form, None, None, refusal=str(error))
+        return _queue_page(request, service.store, tables, form, None, None, refusal=str(error))
     return RedirectResponse(link("job", id=job.id), 303)
 
 
@@ -87,19 +87,19 @@ def cancel(service: Service, id: JobId) -> Response:
 def _queue_page(
     request: Request,
     store: Store,
-    standings: Standings,
+    tables: WinnerTables,
     form: Mapping[str, str],
     state: JobState | None,
     before: int | None,
     refusal: str | None = None,
 ) -> Response:
-    names = sorted(standings.specs, key=lambda name: (name in ceilings.SHAPES, "." in name, name))
+    names = sorted(tables.specs, key=lambda name: (name in ceilings.SHAPES, "." in name, name))
     try:
-        spec = standings.spec(form.get("kernel") or names[0])
+        spec = tables.spec(form.get("kernel") or names[0])
     except BadInput as error:
         if not (refusal or isinstance(error, NotFound)):
             raise
-        spec = standings.specs[names[0]]
+        spec = tables.specs[names[0]]
     listed, staffed = store.queue.jobs(before, JOBS_PER_PAGE + 1, state), [w.device for w in store.queue.workers()]
     return render(
         request,
@@ -108,7 +108,7 @@ def _queue_page(
         spec=spec,
         tabs={name: short_name(name, names) for name in [*names[:MOST_TABS], spec.name]},
         more_kernels=len(names) > MOST_TABS,
-        devices=list(dict.fromkeys([*staffed, *(device.name for device in standings.devices)]))[:ROWS],
+        devices=list(dict.fromkeys([*staffed, *(device.name for device in tables.devices)]))[:ROWS],
         form=form,
         refusal=refusal,
         state=state,

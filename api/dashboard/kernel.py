@@ -14,7 +14,7 @@ from tiletune.api.dashboard.rates import Measure
 from tiletune.api.dashboard.rendering import Format, PageNumber, Window, link, table_file
 from tiletune.api.dashboard.rendering import page as render
 from tiletune.api.dashboard.slices import Slicing, natural_axis
-from tiletune.api.dashboard.winner_tables import Current, Key, Standing, Standings, total
+from tiletune.api.dashboard.winner_tables import Current, Key, WinnerTable, WinnerTables, total
 from tiletune.api.state import Service
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.kernel_spec import KernelSpec
@@ -38,9 +38,9 @@ _ORDERS: dict[Order, Callable[[tuple[Key, Winner]], Any]] = {
 
 
 @router.get("/kernels")
-def kernels(request: Request, standings: Current, page: PageNumber = 1, format: Format = "html") -> Response:
-    specs, window = sorted(standings.specs.values(), key=lambda spec: spec.name), Window(page, len(standings.specs))
-    on_gpus = [each for each in standings.select() if each.device != INTERPRETER]
+def kernels(request: Request, tables: Current, page: PageNumber = 1, format: Format = "html") -> Response:
+    specs, window = sorted(tables.specs.values(), key=lambda spec: spec.name), Window(page, len(tables.specs))
+    on_gpus = [each for each in tables.select() if each.device != INTERPRETER]
     shown = specs if format == "csv" else specs[window.start : window.stop]
     rows = [(spec, total(each.gain for each in on_gpus if each.spec.name == spec.name)) for spec in shown]
     if format == "csv":
@@ -54,7 +54,7 @@ def kernels(request: Request, standings: Current, page: PageNumber = 1, format: 
 def kernel(
     request: Request,
     service: Service,
-    standings: Current,
+    tables: Current,
     name: str,
     device: str = "",
     x: str = "",
@@ -64,11 +64,11 @@ def kernel(
     page: PageNumber = 1,
     format: Format = "html",
 ) -> Response:
-    spec, reports, only = standings.spec(name), service.store.reports, standings.device(device) if device else None
+    spec, reports, only = tables.spec(name), service.store.reports, tables.device(device) if device else None
     name = spec.name
-    tuned = standings.select(name, only)
+    tuned = tables.select(name, only)
     if format == "csv":
-        return _file(spec, tuned, standings, reports)
+        return _file(spec, tuned, tables, reports)
     window = Window(page, sum(len(each.current) for each in tuned))
     winners = _ordered(tuned, order, window.stop)[window.start :]
     work = reports.work_of([winner.problem for winner in winners])
@@ -77,12 +77,12 @@ def kernel(
     return render(
         request,
         "kernel.html",
-        standings=standings,
+        tables=tables,
         spec=spec,
-        devices=[each.device for each in standings.select(name)],
+        devices=[each.device for each in tables.select(name)],
         only=only,
         gain=total(each.gain for each in tuned if each.device != INTERPRETER),
-        plot=_plot(Slicing(spec, axis), slice, measure, tuned, standings, reports) if axis and tuned else None,
+        plot=_plot(Slicing(spec, axis), slice, measure, tuned, tables, reports) if axis and tuned else None,
         measure=measure,
         has_rates=any(each.bytes or each.flops for each in work),
         units=rates.UNITS,
@@ -93,7 +93,7 @@ def kernel(
     )
 
 
-def _natural_measure(tuned: Sequence[Standing], reports: Reports) -> Measure:
+def _natural_measure(tuned: Sequence[WinnerTable], reports: Reports) -> Measure:
     """That of the longest launch, so that it does not change with the table's order or page."""
     longest = _ordered(tuned[:1], "time", 1)
     return rates.natural_measure(reports.work_of([longest[0].problem])[0]) if longest else "bandwidth"
@@ -103,7 +103,7 @@ def _rate(measure: Measure, work: Work, winner: Winner) -> float | None:
     return None if winner.problem.device == INTERPRETER else rates.achieved(measure, work, winner.time_us)
 
 
-def _ordered(tuned: Sequence[Standing], order: Order, count: int) -> list[Winner]:
+def _ordered(tuned: Sequence[WinnerTable], order: Order, count: int) -> list[Winner]:
     """The GPUs' first."""
     winners: list[Winner] = []
     for is_interpreted in (False, True):
@@ -119,7 +119,7 @@ def _ordered(tuned: Sequence[Standing], order: Order, count: int) -> list[Winner
 
 
 def _plot(
-    slicing: Slicing, asked: str, measure: Measure, tuned: Sequence[Standing], standings: Standings, reports: Reports
+    slicing: Slicing, asked: str, measure: Measure, tuned: Sequence[WinnerTable], tables: WinnerTables, reports: Reports
 ) -> dict[str, Any]:
     offered, chosen = slicing.fullest(tuned), slicing.parse(asked)
     if chosen is None or not any(slicing.points(each, chosen) for each in tuned):
@@ -130,9 +130,9 @@ def _plot(
         for device, points in list(found.items())[: len(charts.COLOURS)]
     }
     works = iter(reports.work_of([winner.problem for points in drawn.values() for _, winner in points]))
-    ceilings, times, achieved, unmeasured = rates.ceilings_of(list(drawn), standings, reports), [], [], []
+    ceilings, times, achieved, unmeasured = rates.ceilings_of(list(drawn), tables, reports), [], [], []
     for device, points in drawn.items():
-        label, timed, rated = standings.label(device), [], []
+        label, timed, rated = tables.label(device), [], []
         for (x, winner), work in zip(points, works, strict=False):
             note = f"{label}, {slicing.x}={x}: {duration(winner.time_us)}, default {duration(winner.default_time_us)}"
             note += f" ({build_name(winner.problem.build)}{', recorded elsewhere' if winner.shipped else ''})"
@@ -159,12 +159,12 @@ def _plot(
     }
 
 
-def _file(spec: KernelSpec, tuned: Sequence[Standing], standings: Standings, reports: Reports) -> Response:
+def _file(spec: KernelSpec, tuned: Sequence[WinnerTable], tables: WinnerTables, reports: Reports) -> Response:
     winners = _ordered(tuned, "shape", sum(len(each.current) for each in tuned))
     rows = (
         (
             *(
-                standings.label(w.problem.device),
+                tables.label(w.problem.device),
                 *vars(w.problem.build).values(),
                 *spec.shape(w.problem.shape).values(),
             ),

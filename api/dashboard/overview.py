@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from tiletune.api.dashboard import rates
 from tiletune.api.dashboard.rendering import Format, PageNumber, Window, page, table_file
-from tiletune.api.dashboard.winner_tables import NOTICEABLE, Current, Gain, Pair, Standing, Standings, total
+from tiletune.api.dashboard.winner_tables import NOTICEABLE, Current, Gain, Pair, WinnerTable, WinnerTables, total
 from tiletune.api.state import Service
 from tiletune.core import ceilings
 from tiletune.core.devices import INTERPRETER
@@ -31,7 +31,7 @@ class KernelRow(NamedTuple):
 
 
 class Slowdown(NamedTuple):
-    standing: Standing
+    winner_table: WinnerTable
     shapes: int
     worst: Pair
 
@@ -40,7 +40,7 @@ class Slowdown(NamedTuple):
 def overview(
     request: Request,
     service: Service,
-    standings: Current,
+    tables: Current,
     kernels: PageNumber = 1,
     devices: PageNumber = 1,
     workers: PageNumber = 1,
@@ -49,21 +49,21 @@ def overview(
 ) -> Response:
     store = service.store
     if format == "csv":
-        header, *lines = _table(table, standings, store)
+        header, *lines = _table(table, tables, store)
         return table_file(table, list(map(str, header)), lines)
-    tuned, present = _tuned(standings), store.queue.workers()
-    on_gpus, rows = [each for each in tuned if each.device != INTERPRETER], _kernel_rows(tuned, standings)
+    tuned, present = _tuned(tables), store.queue.workers()
+    on_gpus, rows = [each for each in tuned if each.device != INTERPRETER], _kernel_rows(tuned, tables)
     slowdowns = sorted(_slowdowns(on_gpus), key=lambda each: -each.worst.ratio)
     windows = {
         "kernels": Window(kernels, len(rows), "kernels", 2 * SHORT_LIST),
-        "devices": Window(devices, len(standings.devices), "devices", SHORT_LIST),
+        "devices": Window(devices, len(tables.devices), "devices", SHORT_LIST),
         "workers": Window(workers, len(present), "workers", SHORT_LIST),
     }
-    shown = standings.devices[windows["devices"].start : windows["devices"].stop]
+    shown = tables.devices[windows["devices"].start : windows["devices"].stop]
     return page(
         request,
         "overview.html",
-        standings=standings,
+        tables=tables,
         windows=windows,
         gain=total(each.gain for each in on_gpus),
         kernels=rows,
@@ -71,7 +71,7 @@ def overview(
         slower=sum(each.shapes for each in slowdowns),
         retuned=sum(len(each.last_change) for each in on_gpus),
         devices={device: total(each.gain for each in tuned if each.device == device) for device in shown},
-        ceilings=rates.ceilings_of(shown, standings, store.reports),
+        ceilings=rates.ceilings_of(shown, tables, store.reports),
         workers=present,
         depth=store.queue.depth(),
         trials=sum(store.count_trials().values()),
@@ -80,37 +80,35 @@ def overview(
     )
 
 
-def _tuned(standings: Standings) -> list[Standing]:
-    return [each for each in standings.select() if each.spec.name not in ceilings.SHAPES]
+def _tuned(tables: WinnerTables) -> list[WinnerTable]:
+    return [each for each in tables.select() if each.spec.name not in ceilings.SHAPES]
 
 
-def _kernel_rows(tuned: Sequence[Standing], standings: Standings) -> list[KernelRow]:
+def _kernel_rows(tuned: Sequence[WinnerTable], tables: WinnerTables) -> list[KernelRow]:
     """The interpreter has rows of its own, so that its timings are never averaged with a GPU's."""
     groups = defaultdict(list)
     for each in tuned:
         groups[each.spec.name, each.device == INTERPRETER].append(each)
     return [
-        KernelRow(
-            name, [standings.label(each.device) for each in group], interpreted, total(each.gain for each in group)
-        )
+        KernelRow(name, [tables.label(each.device) for each in group], interpreted, total(each.gain for each in group))
         for (name, interpreted), group in groups.items()
     ]
 
 
-def _slowdowns(tuned: Sequence[Standing]) -> Iterator[Slowdown]:
-    for standing in tuned:
-        if slower := [pair for pair in standing.last_change if pair.ratio > NOTICEABLE]:
-            yield Slowdown(standing, len(slower), max(slower, key=lambda pair: pair.ratio))
+def _slowdowns(tuned: Sequence[WinnerTable]) -> Iterator[Slowdown]:
+    for winner_table in tuned:
+        if slower := [pair for pair in winner_table.last_change if pair.ratio > NOTICEABLE]:
+            yield Slowdown(winner_table, len(slower), max(slower, key=lambda pair: pair.ratio))
 
 
-def _table(table: Table, standings: Standings, store: Store) -> Iterator[Sequence[object]]:
+def _table(table: Table, tables: WinnerTables, store: Store) -> Iterator[Sequence[object]]:
     if table == "kernels":
         yield "kernel", "device", "shapes", "recorded_elsewhere", "mean_speedup", "best_speedup"
-        for each in _tuned(standings):
-            yield each.spec.name, standings.label(each.device), *each.gain[:2], each.gain.mean, each.gain.best
+        for each in _tuned(tables):
+            yield each.spec.name, tables.label(each.device), *each.gain[:2], each.gain.mean, each.gain.best
     elif table == "devices":
         yield "device", "arch", "multiprocessors", "shared_memory", "l2_bytes", "copy_gb_s", "bfloat16_tflop_s"
-        for device, most in rates.ceilings_of(standings.devices, standings, store.reports).items():
+        for device, most in rates.ceilings_of(tables.devices, tables, store.reports).items():
             yield *vars(device).values(), most.bandwidth, most.flops.get("bfloat16")
     elif table == "workers":
         yield "worker", "host", "card", "device", "job", "withdrawn", "seen_at"

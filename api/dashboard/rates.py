@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from tiletune.api.dashboard.winner_tables import Standings
+from tiletune.api.dashboard.winner_tables import WinnerTables
 from tiletune.core import ceilings
 from tiletune.core.devices import INTERPRETER, Device
 from tiletune.store.reports import Reports, Work
@@ -38,9 +38,9 @@ def has_yardstick(measure: Measure, dtype: object) -> bool:
     return measure == "bandwidth" or any(dtype in grid["dtype"] for grid in ceilings.SHAPES[ceilings.MATMUL])
 
 
-def ceilings_of(devices: list[Device], standings: Standings, reports: Reports) -> dict[Device, Ceilings]:
+def ceilings_of(devices: list[Device], tables: WinnerTables, reports: Reports) -> dict[Device, Ceilings]:
     found = {device: Ceilings(None, {}) for device in devices}
-    yardsticks = (each for kernel in ceilings.SHAPES for each in standings.select(kernel))
+    yardsticks = (each for kernel in ceilings.SHAPES for each in tables.select(kernel))
     winners = [
         w for each in yardsticks if each.device in found and each.device != INTERPRETER for w in each.current.values()
     ]

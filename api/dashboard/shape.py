@@ -23,7 +23,7 @@ from tiletune.core.values import Config, Shape
 
 router = APIRouter()
 
-MOST_REIGNS = 20
+MOST_PAST_WINNERS = 20
 MOST_CONFIGS = 2000
 MOST_POINTS = 400
 MOST_FINALISTS = 12
@@ -41,7 +41,7 @@ class Finalist(NamedTuple):
 def shape(
     request: Request,
     service: Service,
-    standings: Current,
+    tables: Current,
     id: Annotated[int, Query(ge=0, le=LARGEST_ID)],
     x: str = "",
     y: str = "",
@@ -50,7 +50,7 @@ def shape(
     format: Format = "html",
 ) -> Response:
     reports = service.store.reports
-    record = reports.record(id, MOST_REIGNS, MOST_CONFIGS)
+    record = reports.record(id, MOST_PAST_WINNERS, MOST_CONFIGS)
     if format == "csv":
         return download(service.store, Form.CSV, problem_id=id)
     problem, fastest, winner = record.problem, record.fastest, record.own and record.own.winner
@@ -61,14 +61,14 @@ def shape(
     parameters, measure = _by_effect(fastest), rates.natural_measure(record.work)
     wanted = (name for name in (x, y, *parameters) if name in parameters)
     heat_axes = list(dict.fromkeys(wanted))[:2]
-    ceilings = rates.ceilings_of([problem.device], standings, reports)[problem.device]
+    ceilings = rates.ceilings_of([problem.device], tables, reports)[problem.device]
     trials = reports.trials(id, True, ranked.start, ranked.size)
-    spec, stride = standings.spec(problem.kernel), math.ceil(len(fastest) / MOST_POINTS)
+    spec, stride = tables.spec(problem.kernel), math.ceil(len(fastest) / MOST_POINTS)
     return render(
         request,
         "shape.html",
         id=id,
-        standings=standings,
+        tables=tables,
         spec=spec,
         is_outdated=not _fits(spec, problem.shape),
         record=record,
@@ -119,7 +119,7 @@ def _finalists(finals: Finals, config: Config) -> list[Finalist]:
         else:
             verdict = "faster, but it could not win" if winner and beats(trial, winner) else "within the winner's noise"
         if rank <= MOST_FINALISTS or trial is winner or trial is default:
-            roles = [name for name, holder in (("winner", winner), ("default", default)) if trial is holder]
+            roles = [name for name, chosen in (("winner", winner), ("default", default)) if trial is chosen]
             listed.append(Finalist(", ".join(roles) or f"no. {rank}", trial, verdict))
     return listed
 

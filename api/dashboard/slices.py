@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from tiletune.api.dashboard.winner_tables import Key, Standing
+from tiletune.api.dashboard.winner_tables import Key, WinnerTable
 from tiletune.core.devices import INTERPRETER
 from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import KernelSpec
@@ -25,15 +25,17 @@ class Slicing:
         self._at = self._names.index(x)
         self._names.remove(x)
 
-    def fullest(self, tuned: Sequence[Standing], most: int = MOST_OFFERED) -> list[Key]:
+    def fullest(self, tuned: Sequence[WinnerTable], most: int = MOST_OFFERED) -> list[Key]:
         """Those with the most points first; those that only the interpreter has come last."""
         counts = Counter(self._slices(k for each in tuned if each.device != INTERPRETER for k in each.current))
         interpreted = Counter(self._slices(k for each in tuned if each.device == INTERPRETER for k in each.current))
         return list(dict.fromkeys(key for key, _ in counts.most_common(most) + interpreted.most_common(most)))[:most]
 
-    def points(self, standing: Standing, chosen: Key) -> list[tuple[float, Winner]]:
+    def points(self, winner_table: WinnerTable, chosen: Key) -> list[tuple[float, Winner]]:
         before, at, after = chosen[: self._at], self._at, chosen[self._at :]
-        found = ((key[at], w) for key, w in standing.current.items() if key[:at] == before and key[at + 1 :] == after)
+        found = (
+            (key[at], w) for key, w in winner_table.current.items() if key[:at] == before and key[at + 1 :] == after
+        )
         return sorted(found, key=lambda point: point[0])
 
     def others(self, chosen: Key) -> Shape:
@@ -57,7 +59,7 @@ class Slicing:
         return (key[:at] + key[at + 1 :] for key in keys)
 
 
-def natural_axis(spec: KernelSpec, tuned: Sequence[Standing]) -> str | None:
+def natural_axis(spec: KernelSpec, tuned: Sequence[WinnerTable]) -> str | None:
     """The ranged axis along which a sample of the shapes gives the longest line."""
     names = sorted(axis.name for axis in spec.axes)
     sample = {key for each in tuned[:_SAMPLE] for key in islice(each.current, _SAMPLE)}

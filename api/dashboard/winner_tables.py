@@ -57,7 +57,7 @@ def pairs(old: Mapping[Key, Winner], new: Mapping[Key, Winner]) -> list[Pair]:
     return [Pair(after.time_us / before.time_us, before, after) for before, after in shared if before is not after]
 
 
-class Standing:
+class WinnerTable:
     """One kernel on one device."""
 
     def __init__(self, spec: KernelSpec, device: Device, groups: dict[Build, list[Winner]]) -> None:
@@ -111,10 +111,10 @@ class Standing:
         return tuple(value for _, value in sorted(self.spec.shape(shape).items()))
 
 
-class Standings:
+class WinnerTables:
     """Made on the event loop, from a copy of the view. Any thread may then use it."""
 
-    def __init__(self, view: View, earlier: "Standings | None") -> None:
+    def __init__(self, view: View, earlier: "WinnerTables | None") -> None:
         self.specs, self.devices = view.index.specs, sorted(view.devices, key=lambda d: (d == INTERPRETER, d.key))
         namesakes = Counter(device.key for device in self.devices)
         self.labels = {
@@ -127,13 +127,13 @@ class Standings:
             else:
                 for winner in winners:
                     groups[kernel, winner.problem.device].setdefault(build, []).append(winner)
-        self._all: dict[tuple[str, Device], Standing] = {}
+        self._all: dict[tuple[str, Device], WinnerTable] = {}
         for (kernel, device), group in groups.items():
             spec, old = self.specs[kernel], earlier and earlier._all.get((kernel, device))  # noqa: SLF001
             is_same = old and (old.spec, old.groups) == (spec, group)
-            self._all[kernel, device] = old if old and is_same else Standing(spec, device, group)
+            self._all[kernel, device] = old if old and is_same else WinnerTable(spec, device, group)
 
-    def select(self, kernel: str | None = None, device: Device | None = None) -> list[Standing]:
+    def select(self, kernel: str | None = None, device: Device | None = None) -> list[WinnerTable]:
         found = (each for key, each in self._all.items() if kernel in (None, key[0]) and device in (None, key[1]))
         return sorted(found, key=lambda each: (each.device == INTERPRETER, each.spec.name, self.label(each.device)))
 
@@ -155,10 +155,10 @@ def _facts(device: Device) -> str:
     return f"{device.arch}, {device.multiprocessors} SMs, {device.shared_memory} B shared, {device.l2_bytes} B L2"
 
 
-async def _current(request: Request, service: Service) -> Standings:
+async def _current(request: Request, service: Service) -> WinnerTables:
     state = request.app.state
-    state.standings = standings = Standings(await service.current_view(), getattr(state, "standings", None))
-    return standings
+    state.tables = tables = WinnerTables(await service.current_view(), getattr(state, "tables", None))
+    return tables
 
 
-Current = Annotated[Standings, Depends(_current)]
+Current = Annotated[WinnerTables, Depends(_current)]

@@ -57,7 +57,7 @@ def leave(service: Service, worker: Text) -> None:
 
 @router.post("/claim")
 def claim(service: Service, worker: Text) -> Lease | None:
-    service.upkeep.extend_leases()
+    service.maintenance.extend_leases()
     return service.store.claim(worker)
 
 

@@ -146,13 +146,13 @@ class TrialRow(Base):
     run: Mapped[RunRow] = relationship()
 
 
-_REIGNING = text("retired_at IS NULL")
+_IS_CURRENT = text("retired_at IS NULL")
 
 
 class WinnerRow(Base):
     __tablename__ = "winners"
     __table_args__ = (
-        Index("uq_winners_slot", "slot", unique=True, sqlite_where=_REIGNING, postgresql_where=_REIGNING),
+        Index("uq_winners_slot", "slot", unique=True, sqlite_where=_IS_CURRENT, postgresql_where=_IS_CURRENT),
         Index("ix_winners_slot", "slot", "id"),
     )
 
@@ -185,7 +185,7 @@ class FaultRow(Base):
     status: Mapped[str]
     check_hash: Mapped[str]
     excused_by: Mapped[str | None]
-    """The run that crowned the config, as it found this check outdated."""
+    """The run that made the config the winner, as it found this check outdated."""
     excused: Mapped[bool] = mapped_column(server_default=false())
     """While that run is not withdrawn."""
 

@@ -29,15 +29,15 @@ def pin(session: Session, slot: str, config: Config) -> None:
     trials = rows.to_trial(passed), rows.to_trial(default) if default else None
     row = winners.new_row(session, passed.problem, passed.run_id, *trials, finals_id=None)
     # Lookups that name no build follow the one tuned last, which a pin must not change.
-    holder = winners.current_winner(session, slot)
-    row.tuned_at = holder.tuned_at if holder else passed.created_at
+    current = winners.current_winner(session, slot)
+    row.tuned_at = current.tuned_at if current else passed.created_at
     _end_suspended(session, slot)
     winners.set_current(session, slot, row)
 
 
 def unpin(session: Session, slot: str) -> None:
-    holder, was_suspended = winners.current_winner(session, slot), _end_suspended(session, slot)
-    if holder is not None and holder.finals_id is None:
+    current, was_suspended = winners.current_winner(session, slot), _end_suspended(session, slot)
+    if current is not None and current.finals_id is None:
         winners.set_current(session, slot, winners.successor(session, slot))
     elif not was_suspended:
         raise NotFound("nothing is pinned for this bucket, device and build; `tiletune pin` lists the pins")

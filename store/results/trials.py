@@ -114,7 +114,7 @@ def history(session: Session, problem: Problem) -> History:
     searched = [trial for trial in own if trial.finals_id is None and trial.status != Status.DISPUTED]
     settled = {trial.config for trial in searched if not trial.late}
     finals = {row.id: row for row in session.scalars(select(FinalsRow).join(ProblemRow).where(*this_problem))}
-    holder, standing = (
+    current, standing = (
         winners.current_winner(session, slot),
         [*map(rows.to_fault, [*faults.standing(session, slot), *faults.on_made_up_sizes(session, slot)])],
     )
@@ -122,13 +122,13 @@ def history(session: Session, problem: Problem) -> History:
         trials=[rows.to_trial(trial) for trial in searched if not (trial.late and trial.config in settled)],
         finals=[rows.to_finals(finals[number], own) for number in in_time if number is not None],
         faults=[fault for fault in standing if fault.status is not Status.DISPUTED],
-        incumbent=json.loads(holder.config) if holder else None,
+        incumbent=json.loads(current.config) if current else None,
         disputes=[fault for fault in standing if fault.status is Status.DISPUTED],
     )
 
 
-def hinting_winners(catalog: WinnerIndex, problem: Problem) -> list[Winner]:
-    return list(itertools.islice(catalog.neighbours(problem, HINTING_RATIO), HINTING_PROBLEMS))
+def hinting_winners(index: WinnerIndex, problem: Problem) -> list[Winner]:
+    return list(itertools.islice(index.neighbours(problem, HINTING_RATIO), HINTING_PROBLEMS))
 
 
 def hints(session: Session, neighbours: Iterable[Winner]) -> list[Config]:

@@ -34,27 +34,27 @@ def record_winner(
     known = faults.standing(session, problem.slot)
     barred = {fault.config for fault in known if fault.check_hash not in outdated}
     sound = tuple(trial for trial in finals.trials if canonical(trial.config) not in barred)
-    picked, holder = pick_winner(dataclasses.replace(finals, trials=sound)), current_winner(session, problem.slot)
+    picked, current = pick_winner(dataclasses.replace(finals, trials=sound)), current_winner(session, problem.slot)
     if picked is None:
         return None
-    is_pinned = holder is not None and holder.finals_id is None
-    last = _last_crowned(session, problem.slot) if is_pinned else holder
+    is_pinned = current is not None and current.finals_id is None
+    last = _last_of_finals(session, problem.slot) if is_pinned else current
     is_repeat = last is not None and (last.finals_id, last.config) == (row.id, canonical(picked.config))
-    if holder is not None and last is not None and (is_repeat or _outlasts(last, problem, finals)):
-        _mark_as_latest_build(session, holder)
-        return holder
+    if current is not None and last is not None and (is_repeat or _outlasts(last, problem, finals)):
+        _mark_as_latest_build(session, current)
+        return current
     for fault in known:
         if fault.config == canonical(picked.config):
             fault.excused, fault.excused_by = True, by_run
     winner = new_row(session, problem, trials[0].run_id, picked, passed_trial(finals, finals.default), row.id)
-    set_current(session, problem.slot, holder if is_pinned else winner)
-    return holder if is_pinned else winner
+    set_current(session, problem.slot, current if is_pinned else winner)
+    return current if is_pinned else winner
 
 
 def new_row(
     session: Session, problem: ProblemRow, run_id: str, trial: Trial, default: Trial | None, finals_id: int | None
 ) -> WinnerRow:
-    """It is not served until it is seated."""
+    """It is not served until `set_current` is called with it."""
     row = WinnerRow(
         slot=problem.slot,
         problem=problem,
@@ -84,8 +84,8 @@ def outranks(session: Session, problem: ProblemRow, winner: Winner) -> bool:
     if any(fault.config == canonical(winner.config) for fault in faults.standing(session, problem.slot)):
         return False
     if winner.pinned:
-        return (holder := current_winner(session, problem.slot)) is None or holder.finals_id is not None
-    if (last := _last_crowned(session, problem.slot)) is None:
+        return (current := current_winner(session, problem.slot)) is None or current.finals_id is not None
+    if (last := _last_of_finals(session, problem.slot)) is None:
         return True
     return (not winner.shipped, winner.tuned_at) > (not rows.to_run(last.run).is_shipped, last.tuned_at)
 
@@ -104,15 +104,15 @@ def adopt(session: Session, problem: ProblemRow, winner: Winner, run_id: str, fi
         **{name: getattr(winner, name) for name in ("time_us", "default_time_us", "shared_memory", "tuned_at")},
     )
     session.add(row)
-    if is_served := (holder := current_winner(session, problem.slot)) is None or holder.finals_id is not None:
+    if is_served := (current := current_winner(session, problem.slot)) is None or current.finals_id is not None:
         set_current(session, problem.slot, row)
     return is_served
 
 
 def set_current(session: Session, slot: str, winner: WinnerRow | None) -> None:
     """Makes `winner` the one that is served."""
-    if (holder := current_winner(session, slot)) is not None and holder is not winner:
-        holder.retired_at = clock(session)
+    if (current := current_winner(session, slot)) is not None and current is not winner:
+        current.retired_at = clock(session)
         session.flush()
     if winner is not None:
         winner.retired_at = None
@@ -121,34 +121,34 @@ def set_current(session: Session, slot: str, winner: WinnerRow | None) -> None:
 
 def withdraw(session: Session, slot: str, configs: Collection[str]) -> None:
     """Stops serving configs that were wrong or crashed in this bucket."""
-    if configs and (holder := current_winner(session, slot)) is not None and holder.config in configs:
-        set_current(session, slot, None if holder.finals_id is not None else successor(session, slot))
+    if configs and (current := current_winner(session, slot)) is not None and current.config in configs:
+        set_current(session, slot, None if current.finals_id is not None else successor(session, slot))
 
 
 def successor(session: Session, slot: str) -> WinnerRow | None:
     """The last winner of finals that still count, unless it has a fault. Earlier ones met older checks."""
-    last = _last_crowned(session, slot)
+    last = _last_of_finals(session, slot)
     return None if last is None or any(f.config == last.config for f in faults.standing(session, slot)) else last
 
 
-def _last_crowned(session: Session, slot: str) -> WinnerRow | None:
+def _last_of_finals(session: Session, slot: str) -> WinnerRow | None:
     trusted = select(WinnerRow).filter_by(slot=slot).join(RunRow).where(~RunRow.withdrawn)
     return session.scalar(trusted.where(WinnerRow.finals_id.is_not(None)).order_by(WinnerRow.id.desc()).limit(1))
 
 
-def _outlasts(holder: WinnerRow, problem: ProblemRow, finals: Finals) -> bool:
-    """Finals on a busy card do not unseat a winner that was timed on a quiet one, and that passed them."""
-    entry = passed_trial(finals, json.loads(holder.config))
-    return holder.problem_id == problem.id and not holder.disturbed and entry is not None and bool(entry.disturbed)
+def _outlasts(current: WinnerRow, problem: ProblemRow, finals: Finals) -> bool:
+    """Finals on a busy card do not replace a winner that was timed on a quiet one, and that passed them."""
+    entry = passed_trial(finals, json.loads(current.config))
+    return current.problem_id == problem.id and not current.disturbed and entry is not None and bool(entry.disturbed)
 
 
-def _mark_as_latest_build(session: Session, holder: WinnerRow) -> None:
+def _mark_as_latest_build(session: Session, current: WinnerRow) -> None:
     """After an edit is reverted, lookups that name no build must follow the build that was tuned last."""
-    problem = holder.problem
-    later = select(WinnerRow.id).join(ProblemRow).where(WinnerRow.tuned_at > holder.tuned_at)
+    problem = current.problem
+    later = select(WinnerRow.id).join(ProblemRow).where(WinnerRow.tuned_at > current.tuned_at)
     later = later.filter_by(kernel=problem.kernel, device_id=problem.device_id).where(
         ProblemRow.source != problem.source
     )
     if session.scalar(later.limit(1)) is not None:
-        holder.tuned_at = clock(session)
-        raise_revision(session, holder.slot)
+        current.tuned_at = clock(session)
+        raise_revision(session, current.slot)

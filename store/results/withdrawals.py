@@ -68,19 +68,19 @@ def _recount_faults(session: Session, runs: Sequence[str]) -> set[str]:
 
 
 def _choose_again(session: Session, slots: Sequence[str], restores: bool) -> int:
-    """Seats each slot's pin if it is sound, else what `winners.successor` would. Returns how many changed."""
+    """Serves each slot's pin if it is sound, else what `winners.successor` would. Returns how many changed."""
     standing = select(ProblemRow.slot, FaultRow.config).join(FaultRow).where(faults.BARS_BUCKET)
     barred = set(session.execute(standing.where(ProblemRow.slot.in_(slots))).all())
     columns = WinnerRow.id, WinnerRow.slot, WinnerRow.config, WinnerRow.finals_id, WinnerRow.retired_at
     history = select(*columns, WinnerRow.suspended, RunRow.withdrawn).join(RunRow).where(WinnerRow.slot.in_(slots))
-    holders, crowned, pinned, suspended = {}, {}, {}, []
+    current, from_finals, pinned, suspended = {}, {}, {}, []
     for row in session.execute(history.order_by(WinnerRow.id)).all():
         unbarred = None if (row.slot, row.config) in barred else row.id
         if row.retired_at is None:
-            holders[row.slot] = row.id
+            current[row.slot] = row.id
         if row.finals_id is not None:
             if not row.withdrawn:
-                crowned[row.slot] = unbarred
+                from_finals[row.slot] = unbarred
         elif row.retired_at is None or (row.suspended and restores):
             if unbarred and (not row.withdrawn or pins.evidence(session, row.slot, row.config)):
                 pinned[row.slot] = row.id
@@ -88,12 +88,12 @@ def _choose_again(session: Session, slots: Sequence[str], restores: bool) -> int
                     pins.follow_evidence(session, row.id, row.slot, row.config)
             else:
                 suspended.append(row.id)
-    heirs = crowned | pinned
-    changed = [slot for slot in slots if heirs.get(slot) != holders.get(slot)]
+    chosen = from_finals | pinned
+    changed = [slot for slot in slots if chosen.get(slot) != current.get(slot)]
     for ids, values in (
         (suspended, {"suspended": True}),
-        ([holders.get(slot) for slot in changed], {"retired_at": clock(session)}),
-        ([heirs.get(slot) for slot in changed], {"retired_at": None, "suspended": False}),
+        ([current.get(slot) for slot in changed], {"retired_at": clock(session)}),
+        ([chosen.get(slot) for slot in changed], {"retired_at": None, "suspended": False}),
     ):
         session.connection().execute(update(WinnerRow).where(WinnerRow.id.in_(list(filter(None, ids)))).values(values))
     return len(changed)
