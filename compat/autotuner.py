@@ -1,6 +1,6 @@
 """The parts of Triton's autotuner that ours builds on, or takes the place of."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +18,6 @@ __all__ = [
     "AutotunerError",
     "Heuristics",
     "prune",
-    "replace_autotune",
     "tritons_autotune",
     "warm_up",
 ]
@@ -42,11 +41,5 @@ def warm_up(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def tritons_autotune(*args: Any, **kwargs: Any) -> Any:
-    """Triton's own decorator, even after `replace_autotune`."""
+    """Triton's own decorator, even after `install()`."""
     return autotuner.autotune(*args, **kwargs)
-
-
-def replace_autotune(decorator: Callable[..., Any]) -> None:
-    """Makes `triton.autotune` this decorator."""
-    # `triton.runtime.autotuner.autotune` stays: torch.compile wraps the served config with it.
-    triton.autotune = triton.runtime.autotune = decorator

@@ -9,6 +9,7 @@ from tiletune.client import hooks
 from tiletune.client.autotuning.decorator import autotune
 from tiletune.client.autotuning.kernel import AutotuneOptions, default_name
 from tiletune.client.notices import log, warn
+from tiletune.compat.decorator import replace_autotune
 from tiletune.core.errors import BadInput, some_of
 from tiletune.core.names import is_called
 
@@ -42,8 +43,6 @@ def install(options: Mapping[str, Mapping[str, Any]] | None = None) -> list[str]
 
 
 def take_over() -> None:
-    from tiletune.compat.autotuner import replace_autotune
-
     replace_autotune(_autotune_if_possible)
 
 

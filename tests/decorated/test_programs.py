@@ -61,7 +61,10 @@ except KeyboardInterrupt:
     sys.exit(130)
 """
 # The recorder wraps `torch.empty`, which a default device and TorchScript must not notice.
+# It also acts on the first import of Triton, which `install()` makes here.
 SAVING_APP = """
+from tiletune.client import install
+install()
 import json, sys, torch, library
 
 @torch.jit.script
