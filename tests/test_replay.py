@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import COMMAND
 from tiletune.core.errors import BadInput
 from tiletune.tuner.cache_file import read_landscape
 from tiletune.tuner.replay import Replay, replay, replay_landscape
@@ -155,6 +157,11 @@ def test_a_file_cut_anywhere_gives_its_whole_entries(write, encoding, unit):
 )
 def test_failures_are_recognised(write, failure):
     assert read_landscape(write(cache_text(1, failure))).times_us == (1000.0, None)
+
+
+def test_a_letter_that_the_terminal_lacks_is_escaped(write):
+    command = [*COMMAND, "replay", write(cache_text(1.0)), "--budget", "1", "--strategy", "random"]
+    assert rb"label=}\xe9" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_a_quoted_number_is_a_time(write):
