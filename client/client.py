@@ -4,7 +4,7 @@ import os
 
 from tiletune.client.device import is_capturing, probe
 from tiletune.client.winners import miss_reporter
-from tiletune.client.winners.loader import WinnerLoader
+from tiletune.client.winners.device_winners import WinnerLoader
 from tiletune.core.devices import Device
 from tiletune.core.lookup.index import Answer, Match, answer_of
 from tiletune.core.misses import Miss

@@ -16,8 +16,7 @@ from tiletune.client.fallbacks import failures_of, fallbacks
 from tiletune.client.kernel import Kernel
 from tiletune.client.notices import log, warn
 from tiletune.client.winners import miss_reporter
-from tiletune.client.winners.device_winners import DeviceWinners
-from tiletune.client.winners.loader import WinnerLoader
+from tiletune.client.winners.device_winners import DeviceWinners, WinnerLoader
 from tiletune.client.winners.refresh import RefreshThread
 from tiletune.client.winners.sources import SERVICE, UnreadablePin
 from tiletune.compat.errors import is_refusal

@@ -24,8 +24,7 @@ from tiletune.backends.sharing import share_winners, update_cache
 from tiletune.client import Client, explain, precompile, refresh, resolve, resolver, runtime
 from tiletune.client.registry import find_kernel
 from tiletune.client.winners import disk_cache, miss_reporter, sources
-from tiletune.client.winners.device_winners import DeviceWinners
-from tiletune.client.winners.loader import WinnerLoader
+from tiletune.client.winners.device_winners import DeviceWinners, WinnerLoader
 from tiletune.compat.dry_runs import watch_launches
 from tiletune.core import codec, snapshots
 from tiletune.core.devices import Device
@@ -393,8 +392,8 @@ def test_eight_ranks_share_a_cache_folder(store, http):
     program = f"""
 import sys
 from tiletune.client import Client
-from tiletune.client.winners import loader
-loader.LONGEST_WAIT_SECONDS = 60
+from tiletune.client.winners import device_winners
+device_winners.LONGEST_WAIT_SECONDS = 60
 for turn in range(20):
     client = Client(None if turn % 2 else {http.url!r})
     assert client.best("swiglu", device={H200.name!r}, **{shape(width=8)}).config == {{"BLOCK": 8}}

@@ -154,7 +154,7 @@ def test_a_miss_is_tuned_by_a_worker_that_has_the_workload(device, monkeypatch):
     ):
         assert "toys.tolerant" in json.loads(worker.stdout.readline())["kernels"]
         monkeypatch.setenv("TILETUNE_URL", http.url)
-        monkeypatch.setattr("tiletune.client.winners.loader.LONGEST_WAIT_SECONDS", 60)
+        monkeypatch.setattr("tiletune.client.winners.device_winners.LONGEST_WAIT_SECONDS", 60)
         with pytest.warns(UserWarning, match="no winner for tests.decorated.toys.double"):
             for kernel in (toys.TOLERANT, without_workload):
                 toys.launch(kernel, x)
