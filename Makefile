@@ -26,7 +26,7 @@ test-all: test-oldest
 check: $(VENV)/installed
 	PATH="$(abspath $(VENV))/bin:$$PATH" scripts/check.sh
 
-$(VENV)/installed: pyproject.toml scripts/set_up.sh
+$(VENV)/installed: pyproject.toml constraints.txt scripts/set_up.sh
 	scripts/set_up.sh $(PYTHON) $(VENV)
 	touch $@
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tiletune.client.device import gpu_count, probe
 from tiletune.client.winners import http
-from tiletune.compat.environment import interpreter_fault, missing_library
+from tiletune.compat.environment import installed_version, interpreter_fault, missing_library
 from tiletune.core.errors import TiletuneError
 from tiletune.core.folders import cache_folder
 
@@ -24,7 +24,8 @@ class Check(NamedTuple):
 
 
 def check_machine(db: str | None) -> list[Check]:
-    versions = [f"{name} {version_of(name)}" for name in ("tiletune", "torch", "triton")]
+    versions = [f"tiletune {version_of('tiletune')}"]
+    versions += [f"{name} {installed_version(name) or 'absent'}" for name in ("torch", "triton")]
     installed = Check("versions", True, ", ".join([*versions, f"Python {platform.python_version()}"]))
     return [installed, *_tuning(), _database(db), _cache(), *_service()]
 

@@ -13,7 +13,14 @@ from tiletune.core.values import canonical
 
 
 class Client:
-    """Loads each device's winners once, then answers locally, as `GET /v1/best` would. It reports its misses."""
+    """Loads each device's winners once, then answers locally, as `GET /v1/best` would. It reports its misses.
+
+    Args:
+        url: The service's. By default it is `TILETUNE_URL`; with neither, the disk cache and shipped winners answer.
+
+    Example:
+        `Client().best("swiglu", device="NVIDIA H200", rows=128, width=5760, dtype="bfloat16").config`
+    """
 
     def __init__(self, url: str | None = None) -> None:
         self.url = url or os.environ.get("TILETUNE_URL")
@@ -28,9 +35,20 @@ class Client:
         source: str | None = None,
         **axes: object,
     ) -> Answer:
-        """`device` defaults to this process's GPU. `config` is None where only the kernel's default applies.
+        """Gives the best config that is known for a shape.
 
-        `kernel` may be a unique ending of a dotted name.
+        Args:
+            kernel: The kernel's name, or a unique ending of it.
+            device: A GPU model's name. By default it is this process's GPU, which takes torch.
+            triton: The Triton version to answer for.
+            source: The build hash to answer for. What is left out of these two is filled in as the service does.
+            **axes: The shape.
+
+        Returns:
+            The answer. Its `config` is None where only the kernel's default applies.
+
+        Raises:
+            TiletuneError: No source knows the kernel, or the shape does not fit its axes.
         """
         asked = probe() if device is None else Device(device)
         loaded = self._loader.load(asked, may_wait=not is_capturing())

@@ -4,14 +4,18 @@ import functools
 import sys
 from collections.abc import Callable
 
-from tiletune.compat.environment import interpreting
+from tiletune.compat.environment import interpreting, require_libraries
 from tiletune.core.devices import INTERPRETER, Device, normal_arch
 
 
 def gpu_count() -> int:
     if interpreting():
         return 0
-    import torch
+    try:
+        import torch
+    except ModuleNotFoundError:
+        require_libraries()
+        raise
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 

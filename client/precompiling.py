@@ -8,6 +8,7 @@ from tiletune.client.device import gpu_count, is_capturing
 from tiletune.client.kernel import Kernel
 from tiletune.client.notices import warn
 from tiletune.client.registry import find_kernel
+from tiletune.compat.environment import require_libraries
 from tiletune.core import grids
 from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
@@ -18,11 +19,23 @@ _ALIGNMENT = 16
 
 
 def precompile(kernel: str, **axes: object) -> int:
-    """Compiles and loads what the current GPU will launch for these shapes. Returns how many shapes it launched.
+    """Compiles and loads what the current GPU will launch for these shapes.
 
-    An axis takes a value, or a list or range of them. If one without a default is left out, the shapes that were
-    tuned for this GPU or a similar one, and agree with the others, supply it.
+    Args:
+        kernel: The kernel's name, or a unique ending of it. A decorated kernel needs a workload.
+        **axes: Each takes a value, or a list or range of them. If one without a default is left out, the shapes that
+            were tuned for this GPU or a similar one, and agree with the others, supply it.
+
+    Returns:
+        How many shapes it launched.
+
+    Raises:
+        BadInput: The kernel or an axis is unknown, no shape is valid, or a CUDA graph is being captured.
+
+    Example:
+        `precompile("swiglu", rows=range(1, 4097), width=5760, dtype="bfloat16")`
     """
+    require_libraries()
     import torch
 
     if is_capturing():

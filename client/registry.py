@@ -8,6 +8,7 @@ from pathlib import Path
 from tiletune.client.kernel import Kernel
 from tiletune.client.notices import warn
 from tiletune.client.tunable import Tunable
+from tiletune.compat.environment import require_libraries
 from tiletune.core.errors import BadInput
 from tiletune.core.names import full_name
 
@@ -17,7 +18,11 @@ kernels: dict[str, Kernel] = {}
 
 
 def register(tunable: Tunable) -> Tunable:
-    """Makes a kernel known by its name in this process."""
+    """Makes a kernel known by its name in this process, and returns it.
+
+    Raises:
+        BadInput: Another module has declared a kernel of that name.
+    """
     _claim_name(tunable)
     return tunable
 
@@ -49,7 +54,10 @@ def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Kernel]:
 
 
 def find_kernel(name: str, modules: Iterable[str] = ()) -> Kernel:
-    return kernels.get(name) or kernels[full_name(name, load_kernels(modules))]
+    if name in kernels:
+        return kernels[name]
+    require_libraries()
+    return kernels[full_name(name, load_kernels(modules))]
 
 
 def _claim_name(kernel: Kernel) -> None:

@@ -30,6 +30,15 @@ class Tolerance(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Tunable:
+    """Declares an operation for tuning: its shapes, configs, launcher and reference. Pass it to `register`.
+
+    The launcher may run several Triton kernels. It runs again if Triton refuses one, so only the last may write to the
+    inputs. `examples/scale.py` declares a small one.
+
+    Raises:
+        BadInput: `space` is not a list of dicts that give each parameter a list of JSON scalars.
+    """
+
     name: str
     summary: str = ""
     axes: Sequence[Axis]

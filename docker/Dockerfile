@@ -21,5 +21,5 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 ARG TORCH=torch
 RUN pip install "$TORCH"
 COPY . /tmp/tiletune
-RUN pip install /tmp/tiletune
+RUN pip install '/tmp/tiletune[triton]'
 USER tiletune

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tiletune.client.autotuning.kernel import AutotuneOptions
+from tiletune.compat.environment import require_libraries
 
 
 def autotune(
@@ -31,18 +32,38 @@ def autotune(
 ) -> Callable[[Any], Any]:
     """Stands in for `triton.autotune`: a launch takes the stored winner, and never measures.
 
-    As with Triton, `reset_to_zero` and `pre_hook` apply to the first launch of each key.
-    The arguments from `post_hook` to `cache_results` steer Triton's own timing, so they have no effect here.
-    `ranged` names the keys whose nearby values may share a winner, and `axes` adds such sizes that are no arguments.
-    A config is checked against `reference`, else against the `default` config's result, within `atol` and `rtol`.
-    `compare` says what must agree of an output whose layout depends on the config, such as the sum of partial sums.
-    Its functions take the tensor, and the `triton.Config` too if they have a parameter named `config`.
+    The arguments up to `cache_results` are Triton's. As there, `reset_to_zero` and `pre_hook` apply to the first launch
+    of each key. Those from `post_hook` on steer Triton's own timing, so they have no effect here.
+
+    Args:
+        configs: A list of `triton.Config` objects, or a dict that gives each parameter a list of values.
+        key: The arguments whose values call for a config of their own.
+        name: What results are filed under. By default it is the function's module and name.
+        ranged: The keys whose nearby values may share a winner.
+        axes: More such sizes, which are no arguments. Each is a function of the arguments by name.
+        default: The config of an untuned launch. By default it is the first.
+        reference: A function of the arguments that gives the right outputs. Without one, a config is checked against
+            the default config's result.
+        compare: Says what must agree of an output whose layout depends on the config, such as the sum of partial sums.
+            Its functions take the tensor, and the `triton.Config` too if they have a parameter named `config`.
+        atol: The absolute tolerance of the check.
+        rtol: Its relative tolerance.
+
+    Returns:
+        A decorator for a `triton.jit` function. Only `triton.heuristics` may stand between the two.
+
+    Raises:
+        BadInput: An argument has a bad value, or names something that the kernel lacks.
+
+    Example:
+        `@autotune({"BLOCK": [256, 1024], "num_warps": [4, 8]}, key=["n"], ranged=["n"])`
     """
     own_options = AutotuneOptions(
         name, ranged, {} if axes is None else axes, default, reference, {} if compare is None else compare, atol, rtol
     )
 
     def decorate(function: Any) -> Any:
+        require_libraries()
         from tiletune.client.autotuning.autotuner import ServingAutotuner
 
         return ServingAutotuner(

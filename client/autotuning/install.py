@@ -10,6 +10,7 @@ from tiletune.client.autotuning.decorator import autotune
 from tiletune.client.autotuning.kernel import AutotuneOptions, default_name
 from tiletune.client.notices import log, warn
 from tiletune.compat.decorator import replace_autotune
+from tiletune.compat.environment import require_libraries
 from tiletune.core.errors import BadInput, some_of
 from tiletune.core.names import is_called
 
@@ -20,14 +21,24 @@ _told: set[str] = set()
 def install(options: Mapping[str, Mapping[str, Any]] | None = None) -> list[str]:
     """Makes `triton.autotune` tiletune's. Call it before importing a library.
 
-    Returns the kernels that still tune themselves; call it again after the imports to include theirs.
-    `options` maps a kernel's name, or its ending, to the arguments that only tiletune's `autotune` has.
+    Args:
+        options: Maps a kernel's name, or its ending, to the arguments that only tiletune's `autotune` has.
+
+    Returns:
+        The kernels that still tune themselves. Call it again after the imports to include theirs.
+
+    Raises:
+        BadInput: An option is unknown or has a bad value.
+
+    Example:
+        `install({"matmul_kernel": {"ranged": ["M"]}})`
     """
     known = [field.name for field in dataclasses.fields(AutotuneOptions)]
     for kernel, given in (options or {}).items():
         if not isinstance(given, Mapping) or not given.keys() <= set(known):
             raise BadInput(f"the options of kernel {kernel!r} must be a dict with some of {', '.join(known)}")
         AutotuneOptions(**given)
+    require_libraries()
     _options.update(options or {})
     take_over()
     if hooks.observer is not None:
