@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from tiletune.compat import compiler_settings
 from tiletune.core.code_hash import values
 from tiletune.core.code_hash.lookups import is_transparent, own_attributes
-from tiletune.core.code_hash.reach import Reach, Read, reach
+from tiletune.core.code_hash.reach import Reach, reach
+from tiletune.core.code_hash.reads import Read
 from tiletune.core.code_hash.uses import Step
 from tiletune.core.code_hash.values import CONTAINERS, MAPPINGS, MISSING
 from tiletune.core.errors import TiletuneError

@@ -4,17 +4,12 @@ Where an object is handed on, so that paths lose track of it, each of its attrib
 on any unknown value. What the code itself assigns is its state, such as a counter or a cache, and does not count.
 """
 
-import ast
-import contextlib
 import functools
-import importlib.util
 import inspect
-import sys
 from collections import deque
 from collections.abc import Iterable, Set
-from dataclasses import dataclass, field
-from types import CellType, ModuleType
-from typing import Any, Literal, NamedTuple
+from types import ModuleType
+from typing import Any
 
 from tiletune.core.code_hash import values
 from tiletune.core.code_hash.lookups import (
@@ -27,51 +22,15 @@ from tiletune.core.code_hash.lookups import (
     look_up_computed,
     namespace_of,
 )
-from tiletune.core.code_hash.sources import Definition, definition_of, first_value, run_imports
+from tiletune.core.code_hash.reads import Read, State, Way, function_in, is_table, takes_whole
+from tiletune.core.code_hash.scope import Bound, Scope
+from tiletune.core.code_hash.sources import Definition, definition_of
 from tiletune.core.code_hash.uses import ANY_ATTRIBUTE, ANY_ITEM, CONSTRUCTORS, Path, Step
 from tiletune.core.code_hash.values import CONTAINERS, MAPPINGS, MISSING
-
-Way = Literal["name", "default", "argument", "held", "element"]
-"""By a global or enclosed name, as a default or a partial's argument, from an object, or by a loop over a container."""
-Bound = dict[str, Any]
 
 # Python and torch call these for an object, with no attribute to show for it.
 _IMPLICIT = [f"__{name}__" for name in ("call", "getitem", "iter", "enter", "exit", "int", "index", "float", "bool")]
 _IMPLICIT += ["forward", "get"]
-
-
-class Read(NamedTuple):
-    owner: Any
-    step: Step
-    value: Any
-    way: Way
-    text: str | None
-    """A constant's, or the name of a function whose code is not followed."""
-    counts: bool
-    """False for state, and for what may be a cache."""
-
-
-@dataclass
-class State:
-    """What the code assigns. `kept` holds the owners, so that their ids are not used again."""
-
-    places: set[tuple[int, Step]] = field(default_factory=set)
-    kept: dict[int, Any] = field(default_factory=dict)
-
-    def add(self, owner: Any, step: Step) -> None:
-        self.kept[id(owner := namespace_of(owner))] = owner
-        self.places.add((id(owner), step))
-
-    def has(self, owner: Any, step: Step) -> bool:
-        place = id(namespace_of(owner))
-        return (place, step) in self.places or (step.is_item and (place, ANY_ITEM) in self.places)
-
-    def is_changed(self, value: Any, depth: int = 4) -> bool:
-        """Whether it is a container that the code changes, or holds one."""
-        if not (self.places and depth and isinstance(value, CONTAINERS)):
-            return False
-        items = value.values() if isinstance(value, MAPPINGS) else value
-        return id(value) in self.kept or any(self.is_changed(item, depth - 1) for item in list(items))
 
 
 def reach(roots: Iterable[Any], foreign: Set[str], own: Set[str], state: State | None = None) -> "Reach":
@@ -179,7 +138,7 @@ class Reach:
         """Those of base classes too, which `super()` reaches."""
         instance = MISSING if isinstance(value, type) else value
         for kind in classes_of(value):
-            if values.package(kind) not in self.foreign and (member := _function_in(vars(kind).get(name))):
+            if values.package(kind) not in self.foreign and (member := function_in(vars(kind).get(name))):
                 if getattr(getattr(member, "__code__", None), "co_filename", "") == "<string>" and name in CONSTRUCTORS:
                     continue  # Generated for a dataclass or named tuple, and differently by each Python.
                 declared = vars(kind)[name]
@@ -195,62 +154,29 @@ class Reach:
             for name in ("_src", *values.JIT_OPTIONS):
                 self.watch.entry(vars(code), name, code)
         uses = definition.uses
-        scope = _Scope(function, uses.parameters, bound, self._imports(function, uses.imports))
+        scope = Scope(function, uses, bound, self.foreign)
         for path in uses.reads:
             self._read(scope, path)
         for path in uses.writes:
             self._write(scope, path)
         for callee, arguments in uses.calls:  # A function may change a container that it is given.
-            given = {at: self._peek(scope, path) for at, path in arguments.items()}
+            given = {at: scope.peek(path) for at, path in arguments.items()}
             if given := {at: each for at, each in given.items() if isinstance(each, dict | list | set | deque)}:
                 count = max((at + 1 for at in given if isinstance(at, int)), default=0)
                 positional = tuple(given.get(at, MISSING) for at in range(count))
                 named = {at: each for at, each in given.items() if isinstance(at, str) and at.isidentifier()}
-                self._enter(self._peek(scope, callee), *positional, **named)
+                self._enter(scope.peek(callee), *positional, **named)
                 if callee.steps and not callee.steps[-1].is_item:
-                    owner = self._peek(scope, Path(callee.root, callee.steps[:-1]))
+                    owner = scope.peek(Path(callee.root, callee.steps[:-1]))
                     self._enter_methods(owner, callee.steps[-1].key, positional, named)
 
-    def _imports(self, function: Any, nodes: list[Any]) -> dict[str, tuple[Any, Step]]:
-        """The place from which each imported name comes."""
-        bound = run_imports(nodes, function.__module__, self.foreign) if nodes else {}
-        places: dict[str, tuple[Any, Step]] = {name: (bound, Step(name, True)) for name in bound}
-        for node in nodes:
-            if isinstance(node, ast.ImportFrom):
-                with contextlib.suppress(ImportError, KeyError):
-                    source = "." * node.level + (node.module or "")
-                    module = sys.modules[importlib.util.resolve_name(source, function.__globals__.get("__package__"))]
-                    places |= {each.asname or each.name: (module, Step(each.name)) for each in node.names}
-        return places
-
-    def _start(self, scope: "_Scope", name: str | None, watch: Watch) -> tuple[Any, Step, Any, Way | None]:
-        """The owner, step and value of a path's root, and the way in which it is read."""
-        function, step = scope.function, Step(name)
-        if name is None:
-            return None, step, MISSING, None
-        if name in scope.parameters:
-            if scope.bound.get(name, MISSING) is not MISSING:
-                return function, step, scope.bound[name], None
-            return function, step, defaults_of(function).get(name, MISSING), "default"
-        if name in scope.imports:
-            owner, step = scope.imports[name]
-            if isinstance(owner, ModuleType) and not is_transparent(owner, self.foreign):
-                return owner, step, MISSING, None
-            return namespace_of(owner), Step(step.key), watch.entry(namespace_of(owner), step.key), "name"
-        if name in (enclosed := function.__code__.co_freevars):
-            cell = function.__closure__[enclosed.index(name)]
-            return cell, step, look_up(cell, step, watch, self.foreign)[1], "name"
-        if name not in function.__globals__:
-            return function.__globals__, step, MISSING, None
-        return function.__globals__, step, watch.entry(function.__globals__, name), "name"
-
-    def _read(self, scope: "_Scope", path: Path) -> None:
-        owner, step, value, way = self._start(scope, path.root, Watch())
+    def _read(self, scope: Scope, path: Path) -> None:
+        owner, step, value, way = scope.start(path.root, Watch())
         if way and value is not MISSING:
             is_foreign_module = isinstance(value, ModuleType) and not is_transparent(value, self.foreign)
             if not (self.state.has(owner, step) or is_foreign_module):
-                self._start(scope, path.root, self.watch)
-            value = self._note(owner, step, value, way, not path.steps or _takes_whole(value, path.steps[0]))
+                scope.start(path.root, self.watch)
+            value = self._note(owner, step, value, way, not path.steps or takes_whole(value, path.steps[0]))
         if path.root in scope.parameters:  # A caller may pass something else.
             self.loose_reads.update(path.steps)
         self._descend(value, path.steps)
@@ -267,7 +193,7 @@ class Reach:
             rest = steps[index + 1 :]
             if (found := self._take(value, step, rest, is_certain)) is MISSING:
                 self.loose_reads.update(steps[index:] if value is MISSING else rest)
-                if value is not MISSING and _takes_whole(value, step):
+                if value is not MISSING and takes_whole(value, step):
                     self._use(value, self._is_counted(value))
                 return
             value = found
@@ -298,7 +224,7 @@ class Reach:
             return MISSING
         if not (is_certain or is_state):
             look_up(value, step, self.watch, self.foreign)
-        if isinstance(owner, type) and (member := _function_in(found)):
+        if isinstance(owner, type) and (member := function_in(found)):
             if values.foreign_name(member, self.foreign) == step.key:  # Such as a named tuple's `_replace`.
                 self._use(value)
             elif not self._is_elsewhere(member):
@@ -306,7 +232,7 @@ class Reach:
             self._enter_methods(value, step.key, (), {})
             return MISSING
         way: Way = "name" if isinstance(value, ModuleType) else "held"
-        return self._note(owner, step, found, way, not rest or _takes_whole(found, rest[0]), is_state)
+        return self._note(owner, step, found, way, not rest or takes_whole(found, rest[0]), is_state)
 
     def _note(self, owner: Any, step: Step, value: Any, way: Way, is_last: bool, is_state: bool = False) -> Any:
         """Records a read, and returns the value if it is to be followed."""
@@ -321,7 +247,7 @@ class Reach:
         if not isinstance(inner, CONTAINERS):
             text = values.full_text(inner) or values.foreign_name(inner, self.foreign)
         elif is_last or isinstance(inner, tuple) or inner is not value or str(step.key).isupper():
-            counts = not self.state.is_changed(inner) and (inner is not value or _is_table(owner, step, value))
+            counts = not self.state.is_changed(inner) and (inner is not value or is_table(owner, step, value))
             if counts and (text := values.full_text(inner)) is not None:
                 self.watch.contents(inner)
                 self._entered[id(inner), "whole"] = inner
@@ -357,75 +283,17 @@ class Reach:
             found = self._take(value, step, (), is_certain=False)
             self._use(found, self._is_counted(found))
 
-    def _peek(self, scope: "_Scope", path: Path) -> Any:
-        """The value at a path, which is not counted as read."""
-        value = self._start(scope, path.root, watch := Watch())[2]
-        for step in path.steps:
-            is_open = step.is_item or is_transparent(value, self.foreign)
-            value = look_up(value, step, watch, self.foreign)[1] if is_open and step.key is not ... else MISSING
-        return value
-
-    def _write(self, scope: "_Scope", path: Path) -> None:
+    def _write(self, scope: Scope, path: Path) -> None:
         if not path.steps:
-            self.assigned.add(*self._start(scope, path.root, Watch())[:2])
+            self.assigned.add(*scope.start(path.root, Watch())[:2])
             return
         *steps, last = path.steps
         if ANY_ITEM in steps and last.is_item:
             steps, last = steps[: steps.index(ANY_ITEM)], ANY_ITEM
-        owner = self._peek(scope, Path(path.root, tuple(steps)))
+        owner = scope.peek(Path(path.root, tuple(steps)))
         if owner is MISSING:
             self._loose_writes |= set() if last.key is ... else {last}
         elif isinstance(owner, CONTAINERS) if last.is_item else is_transparent(owner, self.foreign):
             self.assigned.add(owner, last)
             if isinstance(owner, MAPPINGS):  # Its keys may be its attributes.
                 self.assigned.add(owner, Step(last.key, not last.is_item))
-
-
-class _Scope(NamedTuple):
-    function: Any
-    parameters: Set[str]
-    bound: Bound
-    imports: dict[str, tuple[Any, Step]]
-
-
-def defaults_of(function: Any) -> dict[str, Any]:
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    return dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False)) | (function.__kwdefaults__ or {})
-
-
-def _function_in(member: Any) -> Any:
-    """The function behind a method or property, else None."""
-    if isinstance(member, property):
-        return member.fget
-    if isinstance(member, functools.cached_property | functools.partialmethod):
-        return member.func
-    if isinstance(member, staticmethod | classmethod):
-        return member.__func__
-    is_wrapper = callable(member) and hasattr(type(member), "__get__") and hasattr(member, "__wrapped__")
-    return member if inspect.isfunction(member) or values.is_jit(member) or is_wrapper else None
-
-
-def _takes_whole(value: Any, step: Step) -> bool:
-    """Whether, past this step, code may have any part of the value, or call it."""
-    if isinstance(value, CONTAINERS) and step.is_item:
-        return step.key is ...
-    if isinstance(value, ModuleType):
-        return False
-    if step.is_item or step.key is ...:
-        return True
-    own = [kind for kind in classes_of(value) if step.key in vars(kind)]
-    return (values.is_of_triton(value) and callable(value)) or (
-        bool(own) and values.package(own[0]) in values.FOREIGN_PACKAGES
-    )
-
-
-def _is_table(owner: Any, step: Step, container: Any) -> bool:
-    """A module's list or dict with a lower-case name may be a cache, unless the module defines it with contents."""
-    if isinstance(container, tuple | frozenset) or isinstance(owner, CellType) or str(step.key).isupper():
-        return True
-    if step.is_item or not isinstance(owner, dict):
-        return True
-    first = first_value(owner, step.key)
-    if isinstance(first, ast.Dict | ast.List):
-        return bool(first.keys if isinstance(first, ast.Dict) else first.elts)
-    return first is not None
