@@ -1,4 +1,4 @@
-# PostgreSQL, the service and a worker for this machine's GPUs. See docs/fleet.md.
+# PostgreSQL, the service and a worker for this machine's GPUs. See docs/how-to/use-docker-compose.md.
 name: tiletune
 
 services:

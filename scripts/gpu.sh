@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests and benchmarks on a GPU machine. It needs no network; see docs/benchmarks.md.
+# Runs the tests and benchmarks on a GPU machine. It needs no network; see CONTRIBUTING.md.
 # Usage: scripts/gpu.sh OUTPUT_FOLDER [STEP...]
 # With no step named, it runs all but ship_results.
 set -uo pipefail
