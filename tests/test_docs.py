@@ -2,11 +2,15 @@
 
 import importlib
 import re
+import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 from tests.release import interface
+from tiletune.client import registry
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -85,3 +89,24 @@ def test_the_reference_has_every_public_python_name():
 def test_the_names_that_describe_the_code_are_in_it(page):
     quoted = re.findall(r"`([\w.]+)`", (ROOT / "docs" / page).read_text())
     assert {word for name in quoted for word in name.split(".")} - set(re.findall(r"\w+", SOURCE)) == set()
+
+
+def module_on(page, folder):
+    """Runs the first Python block of a how-to page, and returns its names."""
+    (source, *_) = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs" / "how-to" / page).read_text())
+    (file := folder / "example.py").write_text(source)
+    return runpy.run_path(str(file))
+
+
+def test_the_kernel_that_the_manual_adds_launches(device, tmp_path):
+    with mock.patch.dict(registry.kernels):
+        example, x = module_on("add-a-kernel.md", tmp_path), torch.randn(1000, device=device)
+        assert torch.equal(example["relu"](x), example["RELU"].reference(x))
+
+
+def test_the_strategy_that_the_manual_adds_tries_hints_and_then_neighbours(tmp_path):
+    configs = [{"M": m, "N": n} for m in range(3) for n in range(3)]
+    strategy = module_on("add-a-strategy.md", tmp_path)["Greedy"](configs, seed=0, hints=[4])
+    assert strategy.ask(1) == [4]
+    strategy.tell(4, 1.0)
+    assert [sorted(strategy.ask(4)) for _ in range(3)] == [[1, 3, 5, 7], [0, 2, 6, 8], []]
