@@ -19,7 +19,7 @@ import httpx
 from benchmarks import large_store
 from benchmarks.harness import TILETUNE, empty_state, table, write_report
 from benchmarks.large_store import BUILDS, DEVICES, RUN, SPECS, made_up_finalist, made_up_trial
-from tests.postgres import Postgres
+from tests.support.postgres import Postgres
 from tiletune.core import limits
 from tiletune.core.jobs import JobRequest
 from tiletune.core.misses import Miss

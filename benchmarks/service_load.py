@@ -24,7 +24,7 @@ from urllib.parse import urlencode
 from benchmarks import large_store
 from benchmarks.harness import TILETUNE, run_json, table, write_report
 from benchmarks.large_store import BUILDS, DEVICES, RUN, SPECS, made_up_finalist, made_up_trial, random_problems
-from tests.postgres import Postgres
+from tests.support.postgres import Postgres
 from tiletune.backends.http import HttpBackend
 from tiletune.core.jobs import JobRequest, Offer
 from tiletune.core.lookup.index import Match

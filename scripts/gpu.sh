@@ -34,11 +34,11 @@ run_step() {
     kernel_tests) "${pytest[@]}" -n auto tests/kernels ;;
     memcheck) memcheck ;;
     # One at a time: the tuner flags a card that other processes use.
-    tuner_tests) "${pytest[@]}" tests/test_sweep.py tests/test_main_job.py ;;
-    fleet_tests) "${pytest[@]}" tests/test_worker.py ;;
-    client_tests) "${pytest[@]}" tests/test_client.py tests/test_runtime.py tests/test_shipped.py ;;
+    tuner_tests) "${pytest[@]}" tests/tuner/test_sweep.py tests/end_to_end/test_main_job.py ;;
+    fleet_tests) "${pytest[@]}" tests/tuner/test_worker.py ;;
+    client_tests) "${pytest[@]}" tests/client/test_client.py tests/client/test_runtime.py tests/core/test_shipped.py ;;
     own_kernel_tests) "${pytest[@]}" tests/decorated ;;
-    exhaustive_tests) "${pytest[@]}" -m exhaustive tests/test_outages.py tests/test_openapi.py ;;
+    exhaustive_tests) "${pytest[@]}" -m exhaustive tests/end_to_end/test_outages.py tests/api/test_openapi.py ;;
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
     end_to_end | routing_and_swiglu | blocksparse | attention | tuning_speed | client_cost)
       timeout 900 "$python" -m "benchmarks.$1" "$output" ;;

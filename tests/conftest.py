@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import databases, postgres
+from tests.support import databases, postgres
 from tiletune.store import Store
 
 # The interpreter, and torch's later imports, make so many objects that the default would collect all the time.
@@ -24,7 +24,7 @@ HAS_GPU = torch.cuda.is_available() and "TRITON_INTERPRET" not in os.environ
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
-        from tests import fork_servers, interpreter
+        from tests.support import fork_servers, interpreter
 
         interpreter.skip_idle_work()
         fork_servers.preload_the_interpreter()

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.conftest import HAS_GPU
-from tests.in_process import service, tiletune
+from tests.support.in_process import service, tiletune
 from tiletune.client import refresh, registry
 from tiletune.client.winners import miss_reporter
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.decorated import toys
-from tests.tuning import result_of
+from tests.support.tuning import result_of
 from tiletune.backends.sharing import share_winners
 from tiletune.client import hooks, refresh, resolver
 from tiletune.compat.tensors import followed_by
@@ -21,7 +21,7 @@ from tiletune.tuner.processes.fork_server import start_fork_server
 from tiletune.tuner.recording import allocations, program, recorder
 from tiletune.tuner.tuner import Tuner
 
-MODULES = [toys.__name__, "tests.decorated.partial_sums", "tests.counted_clock"]
+MODULES = [toys.__name__, "tests.decorated.partial_sums", "tests.support.counted_clock"]
 
 
 @pytest.fixture(scope="package")

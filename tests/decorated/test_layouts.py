@@ -12,7 +12,7 @@ import triton.language as tl
 from tests.conftest import HAS_GPU
 from tests.decorated import partial_sums as sums
 from tests.decorated import toys
-from tests.tuning import tune
+from tests.support.tuning import tune
 from tiletune.client import autotune
 from tiletune.core.errors import TiletuneError
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from tests.decorated import toys
-from tests.in_process import service, tiletune
-from tests.processes import eventually, started
+from tests.support.in_process import service, tiletune
+from tests.support.processes import eventually, started
 from tiletune.client import explain, refresh
 from tiletune.client.autotuning import untuned
 

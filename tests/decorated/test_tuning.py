@@ -5,7 +5,7 @@ import torch
 
 from tests.conftest import HAS_GPU
 from tests.decorated import toys
-from tests.tuning import tune
+from tests.support.tuning import tune
 from tiletune.client import autotune
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.tuner.recording import recorder

@@ -10,7 +10,7 @@ import triton
 from tests.kernels.common import sample_configs
 from tests.kernels.products import PERSISTENT, SAMPLED
 from tests.kernels.sequences import TMA
-from tests.records import BUILT_IN
+from tests.support.records import BUILT_IN
 from tiletune.client.registry import load_kernels
 from tiletune.compat.compiler import aim_at
 from tiletune.compat.dry_runs import Target, watch_launches

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.records import BUILT_IN
+from tests.support.records import BUILT_IN
 from tiletune.client.registry import find_kernel
 
 SMALLEST_SHARED_MEMORY = 65536

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.kernels.common import outcome
-from tests.records import BUILT_IN
+from tests.support.records import BUILT_IN
 from tiletune.client.registry import find_kernel
 from tiletune.tuner.checking.outputs import find_difference
 from tiletune.tuner.shapes import suite_shapes

@@ -8,7 +8,7 @@ from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import KernelInterface
 
 from tests.kernels.test_default_configs import AWKWARD
-from tests.records import BUILT_IN
+from tests.support.records import BUILT_IN
 from tiletune.client.registry import find_kernel
 from tiletune.core import grids
 from tiletune.tuner.shapes import suite_shapes

@@ -10,8 +10,8 @@ import threading
 from pathlib import Path
 from unittest import mock
 
-from tests.records import BUILD, DEFAULT, H100, H200, finals, timed
 from tests.release import interface
+from tests.support.records import BUILD, DEFAULT, H100, H200, finals, timed
 from tiletune.backends.http import HttpBackend
 from tiletune.core.axes import Axis
 from tiletune.core.errors import Unavailable

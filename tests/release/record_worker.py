@@ -34,7 +34,7 @@ def record(folder, scratch):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as service:
         try:
             url = json.loads(service.stdout.readline())["url"]
-            work = ["worker", "--url", url, "--until-idle", "--kernels", "tests.toy_kernels"]
+            work = ["worker", "--url", url, "--until-idle", "--kernels", "tests.support.toy_kernels"]
             with mock.patch.object(http, "_request", send_and_note):
                 app(work, standalone_mode=False)
                 for shapes in JOBS:

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.in_process import service
 from tests.release.saved import saved
+from tests.support.in_process import service
 from tiletune.core import codec
 from tiletune.core.records import Problem, Run, Status, Trial
 

@@ -8,11 +8,11 @@ import threading
 
 import pytest
 
-from tests.processes import eventually
-from tests.records import H200
 from tests.release import record
 from tests.release.interface import ask
 from tests.release.saved import FOLDER, saved
+from tests.support.processes import eventually
+from tests.support.records import H200
 from tiletune.api.app import create_app
 from tiletune.backends.http import HttpBackend
 from tiletune.core import codec, snapshots

@@ -1,0 +1,14 @@
+"""Imported by the tests' fork server where there is no GPU, so that a new measuring process has nothing left to load.
+
+The product cannot do this: its compilers come from the same server, and need a Triton that does not interpret.
+"""
+
+import gc
+
+import tiletune.tuner.measure.measurer  # noqa: F401
+from tests.support import interpreter
+from tiletune.client.registry import load_and_hash_kernels
+
+interpreter.skip_idle_work()
+load_and_hash_kernels([])
+gc.freeze()
