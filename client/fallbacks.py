@@ -16,26 +16,26 @@ from tiletune.core.values import Config, Shape, canonical, describe, tile_sizes
 _SMALLEST_SIZE = 16
 
 
-def failures_of(kernel: Kernel, config: Config, device: Device, shelf: DeviceWinners) -> list[Fault]:
+def failures_of(kernel: Kernel, config: Config, device: Device, known: DeviceWinners) -> list[Fault]:
     """Where it was wrong or crashed. A dispute says nothing against a config that an untuned program would launch."""
-    faults = shelf.faults.of(kernel.name, config, device, [kernel.build.code])
+    faults = known.faults.of(kernel.name, config, device, [kernel.build.code])
     return [fault for fault in faults if fault.status is not Status.DISPUTED]
 
 
 def fallbacks(
-    kernel: Kernel, shape: Shape, device: Device, configs: Sequence[Config], shelf: DeviceWinners
+    kernel: Kernel, shape: Shape, device: Device, configs: Sequence[Config], known: DeviceWinners
 ) -> list[Config]:
     """`configs` come in the order of an untuned launch. Those that are known to be wrong here are left out."""
-    if kernel.name not in shelf.faults:
+    if kernel.name not in known.faults:
         return list(configs)
-    untouched = list(itertools.takewhile(lambda each: not failures_of(kernel, each, device, shelf), configs))
+    untouched = list(itertools.takewhile(lambda each: not failures_of(kernel, each, device, known), configs))
     if len(untouched) == len(configs):
         return untouched
-    distances = _distances_of_winners(kernel, shape, device, shelf)
+    distances = _distances_of_winners(kernel, shape, device, known)
     ranked: list[tuple[tuple[int, float], Config]] = []
     proofs: list[Fault] = []
     for config in configs[len(untouched) :]:
-        faults = shelf.faults.of(kernel.name, config, device, [kernel.build.code])
+        faults = known.faults.of(kernel.name, config, device, [kernel.build.code])
         if proof := next((fault for fault in faults if _proves_wrong(kernel, fault, shape)), None):
             proofs.append(proof)
         elif faults:
@@ -58,10 +58,10 @@ def fallbacks(
     return [*untouched, *(config for _, config in ranked)]
 
 
-def _distances_of_winners(kernel: Kernel, shape: Shape, device: Device, shelf: DeviceWinners) -> dict[str, float]:
+def _distances_of_winners(kernel: Kernel, shape: Shape, device: Device, known: DeviceWinners) -> dict[str, float]:
     """A config that has won anywhere has passed a check, which the others may not have."""
     distances: dict[str, float] = {}
-    for winner in shelf.winners(kernel.spec):
+    for winner in known.winners(kernel.spec):
         tuned = winner.problem
         if tuned.build.source == kernel.build.source and (
             device.is_same_model(tuned.device) or device.is_similar(tuned.device)

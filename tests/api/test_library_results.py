@@ -95,8 +95,8 @@ def test_answers_name_their_check_and_borrow_only_along_a_ranged_axis(http):
 
 
 def test_a_program_decodes_only_the_winners_of_its_key(library):
-    sheet = LazySnapshot(snapshots.encode(library.view().snapshot(H200)))
-    assert [winner.problem.shape["K"] for winner in sheet.winners(UP.name, {"K": 9.0})] == [9]
+    snapshot = LazySnapshot(snapshots.encode(library.view().snapshot(H200)))
+    assert [winner.problem.shape["K"] for winner in snapshot.winners(UP.name, {"K": 9.0})] == [9]
 
 
 def test_equal_keys_share_one_winner_and_one_miss(store):

@@ -449,12 +449,12 @@ def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tun
     # In the file's order: of several faults that bar a config, the first is named.
     whole, wanted = WinnerIndex([spec], by_slot.values(), snapshots.decode(content).faults), problem(**asked)
     for variant in (content, json.dumps(json.loads(content), indent=1).encode()):
-        shelf = DeviceWinners([sources.Source("file", [sheet := LazySnapshot(variant)])])
-        assert sheet.is_intact == (variant is content)
-        build = shelf.build(spec, wanted.device, None, None)
+        known = DeviceWinners([sources.Source("file", [snapshot := LazySnapshot(variant)])])
+        assert snapshot.is_intact == (variant is content)
+        build = known.build(spec, wanted.device, None, None)
         assert build == whole.build("swiglu", wanted.device)
         expected = whole.ranking("swiglu", wanted.shape, wanted.device)
-        assert list(shelf.ranking(spec, wanted.shape, wanted.device, build)) == list(expected)
+        assert list(known.ranking(spec, wanted.shape, wanted.device, build)) == list(expected)
 
 
 def test_explain_refuses_bad_input():

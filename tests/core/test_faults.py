@@ -35,8 +35,8 @@ def won(where, config=FAST):
 
 
 def answer(asked, winner, *failed, status=Status.WRONG):
-    catalog = WinnerIndex([SPEC], [won(winner)], [Fault(each, FAST, status, "check") for each in failed])
-    return next(catalog.candidates("own", asked.shape, asked.device, asked.build.triton, asked.build.source))
+    index = WinnerIndex([SPEC], [won(winner)], [Fault(each, FAST, status, "check") for each in failed])
+    return next(index.candidates("own", asked.shape, asked.device, asked.build.triton, asked.build.source))
 
 
 @pytest.mark.parametrize(

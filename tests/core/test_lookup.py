@@ -89,9 +89,9 @@ def test_the_default_build_is_the_highest_triton_and_its_last_tuned_source():
 def test_winners_outlive_a_new_axis_with_a_default():
     spec = SPECS["swiglu"]
     grown = dataclasses.replace(spec, axes=(*spec.axes, Axis("fused", "bool", default=False)))
-    catalog = WinnerIndex([grown], [winner(ALLOWED[1])])
-    assert next(catalog.candidates("swiglu", grown.shape(shape()), H200)).match == "exact"
-    assert next(catalog.candidates("swiglu", grown.shape({**shape(), "fused": True}), H200)).match == "default"
+    index = WinnerIndex([grown], [winner(ALLOWED[1])])
+    assert next(index.candidates("swiglu", grown.shape(shape()), H200)).match == "exact"
+    assert next(index.candidates("swiglu", grown.shape({**shape(), "fused": True}), H200)).match == "default"
 
 
 sizes = st.integers(1, 40)

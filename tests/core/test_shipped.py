@@ -70,11 +70,11 @@ def shapes_around(winner):
 
 @pytest.mark.parametrize("source", [None, "another revision"])
 def test_they_are_lent_but_never_where_the_kernel_refuses_them(source):
-    catalog, matches, refused = WinnerIndex(SPECS.values(), WINNERS), set(), []
+    index, matches, refused = WinnerIndex(SPECS.values(), WINNERS), set(), []
     for winner in WINNERS:
         tunable = find_kernel(winner.problem.kernel)
         for shape, device in itertools.product(shapes_around(winner), (winner.problem.device, H100)):
-            answer = next(catalog.candidates(tunable.name, shape, device, source=source))
+            answer = next(index.candidates(tunable.name, shape, device, source=source))
             matches.add((tunable.name, answer.match))
             if answer.config is not None and not tunable.allows(answer.config, shape):
                 refused.append((shape, answer))

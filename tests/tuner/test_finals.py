@@ -40,7 +40,7 @@ def test_without_a_working_default_the_fastest_wins():
     assert pick(None, [8.0], [7.0]) == B
 
 
-def ledger(trials, finals=(), check="", faults=()):
+def verdicts(trials, finals=(), check="", faults=()):
     return SearchProgress([DEFAULT, A, B], shape(), History(trials, finals, faults, None), lambda _: check, fresh=False)
 
 
@@ -48,26 +48,26 @@ def ledger(trials, finals=(), check="", faults=()):
     "trial", [Trial(A, Status.CRASH), Trial(A, Status.TIMEOUT), dataclasses.replace(timed(A, 1.0), disturbed="shared")]
 )
 def test_doubtful_trials_are_tried_twice_more(trial):
-    assert [ledger([trial] * tries).worth_retrying() for tries in (1, 2, 3)] == [[1], [1], []]
-    assert ledger([trial, timed(A, 1.0)]).worth_retrying() == []
+    assert [verdicts([trial] * tries).worth_retrying() for tries in (1, 2, 3)] == [[1], [1], []]
+    assert verdicts([trial, timed(A, 1.0)]).worth_retrying() == []
 
 
 def test_a_fault_in_the_bucket_stands_until_the_check_changes():
     trials, faults = [timed(A, 1.0), timed(DEFAULT, 5.0)], [Fault(problem(rows=100), A, Status.WRONG, "")]
-    assert ledger(trials, faults=faults).finalists() == [0]
-    assert ledger(trials, faults=faults, check="mended reference").finalists() == [1, 0]
+    assert verdicts(trials, faults=faults).finalists() == [0]
+    assert verdicts(trials, faults=faults, check="mended reference").finalists() == [1, 0]
 
 
 def test_a_leader_that_was_not_in_the_last_finals_calls_for_new_ones():
     held = Finals((timed(A, 2.0), timed(DEFAULT, 5.0)), DEFAULT)
     trials = [timed(DEFAULT, 5.0), timed(A, 2.0)]
-    assert ledger(trials, [held]).standing_finals() == held
-    assert ledger([*trials, timed(B, 1.0)], [held]).standing_finals() is None
+    assert verdicts(trials, [held]).standing_finals() == held
+    assert verdicts([*trials, timed(B, 1.0)], [held]).standing_finals() is None
 
 
 def test_one_time_that_reads_too_low_does_not_keep_the_others_from_the_finals():
-    assert ledger([timed(DEFAULT, 1.887), timed(A, 2.144), timed(B, 2.148)]).finalists() == [0, 1, 2]
-    assert ledger([timed(DEFAULT, 1.887), timed(A, 2.144), timed(B, 3.0)]).finalists() == [0, 1]
+    assert verdicts([timed(DEFAULT, 1.887), timed(A, 2.144), timed(B, 2.148)]).finalists() == [0, 1, 2]
+    assert verdicts([timed(DEFAULT, 1.887), timed(A, 2.144), timed(B, 3.0)]).finalists() == [0, 1]
 
 
 def test_a_winner_is_never_reported_slower_than_the_default():

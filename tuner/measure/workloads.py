@@ -81,7 +81,7 @@ class _Follower(hooks.Observer):
             if self._is_last:
                 self._watcher = UseWatcher(launch, self.uses.update)
 
-    def launched(self, launch: Launch, survivor: AllowedConfig, is_winner: bool) -> None:
+    def launched(self, launch: Launch, chosen: AllowedConfig, is_winner: bool) -> None:
         if self._watcher is not None:
             self._watcher.start()
 

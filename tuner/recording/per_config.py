@@ -32,12 +32,12 @@ class _Float(PerConfig, float):
     __hash__ = float.__hash__
 
 
-def with_alternatives(config: Any, survivors: Mapping[str, AllowedConfig], on_branch: Callable[[], None]) -> Any:
-    """A copy of the config, whose whole numbers are `PerConfig` where the survivors differ."""
+def with_alternatives(config: Any, allowed: Mapping[str, AllowedConfig], on_branch: Callable[[], None]) -> Any:
+    """A copy of the config, whose whole numbers are `PerConfig` where the allowed configs differ."""
     twin = copy.copy(config)
     twin.kwargs = dict(config.kwargs)
     for name, value in config.kwargs.items():
-        values = {text: each.config.kwargs.get(name) for text, each in survivors.items()}
+        values = {text: each.config.kwargs.get(name) for text, each in allowed.items()}
         if all(type(each) is int for each in (value, *values.values())):
             twin.kwargs[name] = _number(value, values, on_branch)
     return twin

@@ -39,7 +39,7 @@ def start(folder: str) -> None:
 class _LastLaunch(NamedTuple):
     path: Path
     """The recording of that launch, or of one like it."""
-    survivors: dict[str, AllowedConfig]
+    allowed: dict[str, AllowedConfig]
     watcher: "UseWatcher | None"
     is_untuned: bool = False
 
@@ -85,9 +85,9 @@ class Recorder(hooks.Observer):
             reason = f"it cannot be recorded: {type(error).__name__}: {error}"
             self._note(entries.Missed(kernel.name, launch.shape, reason, bucket, spoils_bucket=True))
 
-    def launched(self, launch: Launch, survivor: AllowedConfig, is_winner: bool) -> None:
+    def launched(self, launch: Launch, chosen: AllowedConfig, is_winner: bool) -> None:
         if (last := self._last.get(launch.kernel)) is not None:
-            self._last[launch.kernel] = last._replace(is_untuned=not is_winner and len(last.survivors) > 1)
+            self._last[launch.kernel] = last._replace(is_untuned=not is_winner and len(last.allowed) > 1)
             if last.watcher is not None:
                 last.watcher.start()
 
@@ -99,7 +99,7 @@ class Recorder(hooks.Observer):
         if (last := self._last.get(kernel)) is None:
             return config
         if self._may_ask_tuner and last.is_untuned and not kernel.own_options.compare and not is_capturing():
-            winner = last.survivors.get(canonical(requests.winner_for(last.path)))
+            winner = last.allowed.get(canonical(requests.winner_for(last.path)))
             config = config if winner is None else winner.config
         return config if last.watcher is None else last.watcher.config_for_program(config)
 

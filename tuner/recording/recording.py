@@ -93,8 +93,8 @@ class Recording:
 def record(launch: Launch) -> Recording:
     """It shares the program's tensors."""
     kernel = launch.kernel
-    autotuner, extras = kernel.autotuner, kernel.own_options
-    variants = {text: _variant(launch, survivor) for text, survivor in launch.ordered.items()}
+    autotuner, own_options = kernel.autotuner, kernel.own_options
+    variants = {text: _variant(launch, allowed) for text, allowed in launch.ordered.items()}
     return Recording(
         kernel.function,
         {name: plain(value) for name, value in launch.arguments.items()},
@@ -106,10 +106,10 @@ def record(launch: Launch) -> Recording:
         restored=autotuner.restore_value,
         pre_hook=autotuner.own_pre_hook,
         uninitialised=[name for name, value in launch.arguments.items() if any(map(is_uninitialised, tensors(value)))],
-        reference=extras.reference,
-        compare=extras.compare,
-        atol=extras.atol,
-        rtol=extras.rtol,
+        reference=own_options.reference,
+        compare=own_options.compare,
+        atol=own_options.atol,
+        rtol=own_options.rtol,
     )
 
 
@@ -121,13 +121,13 @@ def add_odd_sizes(recording: Recording, launch: Launch) -> Recording:
         twin = odd_sizes.with_sizes(launch, sizes)
     except Exception:  # Its pruning function refuses them, so no winner is lent there.
         return recording
-    variants = {text: _variant(twin, survivor) for text, survivor in twin.ordered.items()}
+    variants = {text: _variant(twin, allowed) for text, allowed in twin.ordered.items()}
     return dataclasses.replace(recording, odd_variants=variants, odd_sizes=sizes, odd_axes=tuple(by_axis))
 
 
-def _variant(launch: Launch, survivor: AllowedConfig) -> Variant:
+def _variant(launch: Launch, allowed: AllowedConfig) -> Variant:
     """In the order of a real launch: the hook, the heuristics, the grid."""
-    kernel, parameters, hook = launch.kernel, survivor.config.all_kwargs(), survivor.config.pre_hook
+    kernel, parameters, hook = launch.kernel, allowed.config.all_kwargs(), allowed.config.pre_hook
     options = {name: value for name, value in launch.kwargs.items() if name not in launch.arguments} | parameters
     is_hook_seen = hook is not None and (kernel.heuristics or callable(options["grid"]))
     try:
@@ -136,8 +136,8 @@ def _variant(launch: Launch, survivor: AllowedConfig) -> Variant:
             options |= kernel.compute(arguments | options)
             if callable(grid := options.pop("grid")):
                 grid = grid(arguments | {name: options[name] for name in kernel.parameters if name in options})
-        return Variant(survivor.values, parameters, options, tuple(map(int, grid)), hook)
+        return Variant(allowed.values, parameters, options, tuple(map(int, grid)), hook)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # It costs this config's trial alone.
-        return Variant(survivor.values, parameters, error=explain(error))
+        return Variant(allowed.values, parameters, error=explain(error))
