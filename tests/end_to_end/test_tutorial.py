@@ -16,7 +16,7 @@ from tests.support.in_process import service, tiletune
 from tiletune.client import refresh, registry
 from tiletune.client.winners import miss_reporter
 
-PAGE = Path(__file__).parents[1] / "docs" / "tutorial.md"
+PAGE = Path(__file__).parents[2] / "docs" / "tutorial.md"
 ADDRESS = "http://127.0.0.1:8720"
 
 
