@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from tiletune.core.axes import Axis
 from tiletune.core.devices import Device
 from tiletune.core.records import Build, CheckedAgainst, Fault, Problem, Run, Status, Trial, Winner
 from tiletune.core.snapshots.contents import ArchivedTrial, FinalsHeader
@@ -24,7 +23,8 @@ class Record(Struct, frozen=True, gc=False):
 
 class SpecRecord(Record, frozen=True):
     name: str
-    axes: tuple[Axis, ...]
+    axes: tuple[dict[str, Any], ...]
+    """As their author declared them, perhaps with `ranged=None` or `multiple_of=2.0`."""
     summary: str
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from tiletune.core import codec, limits
+from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput
 from tiletune.core.files import read_content
 from tiletune.core.kernel_spec import KernelSpec
@@ -66,12 +67,13 @@ def shipped_archive() -> Archive:
 
 
 def spec_from_json(data: object) -> KernelSpec:
-    """Reads a stored spec. It is stored as its author declared it, perhaps with `ranged=1` or `multiple_of=2.0`."""
+    """Reads a stored spec. Fields that a later version has added to an axis are left out."""
     try:
-        record = msgspec.convert(data, format1.SpecRecord, strict=False)
-    except msgspec.ValidationError as error:
+        record, known = msgspec.convert(data, format1.SpecRecord), Axis.__dataclass_fields__.keys()
+        axes = tuple(Axis(**{name: axis[name] for name in axis.keys() & known}) for axis in record.axes)
+        return KernelSpec(record.name, axes, record.summary)
+    except (msgspec.ValidationError, TypeError, AttributeError) as error:
         raise BadInput(f"in a kernel's spec: {error}") from error
-    return KernelSpec(record.name, record.axes, record.summary)
 
 
 def parse(kind: type[File], content: bytes, is_intact: bool, sort_keys: bool = False) -> File:

@@ -28,8 +28,10 @@ from tests.support.records import (
 )
 from tiletune.client import Client
 from tiletune.core import snapshots
+from tiletune.core.axes import Axis
 from tiletune.core.errors import BadInput, NotFound
-from tiletune.core.records import Run, Status, Trial
+from tiletune.core.kernel_spec import KernelSpec
+from tiletune.core.records import Build, Problem, Run, Status, Trial
 from tiletune.core.snapshots import Form
 from tiletune.core.snapshots.csv import csv_pieces
 from tiletune.store import Store
@@ -278,3 +280,15 @@ def test_a_file_that_an_editor_or_a_later_release_rewrote_is_read(store, source)
         part["novelty"] = 1
     merged(store, json.dumps(document, indent=2).replace("\n", "\r\n").encode("utf-8-sig"))
     assert exported(store) == content
+
+
+@pytest.mark.parametrize(
+    "declared", [{"ranged": None}, {"ranged": 1}, {"ranged": "yes"}, {"multiple_of": 2.0}], ids=str
+)
+def test_a_loosely_declared_axis_is_stored_and_exported_whole(store, declared):
+    store.register(H200, [spec := KernelSpec("loose", (Axis("n", **declared),))])
+    assert spec in store.specs()
+    store.add_finals(Problem("loose", {"n": 8}, H200, Build("3.6.0", "abc")), RUN, finals(DEFAULT))
+    pieces = []
+    store.export(Form.TRIALS, pieces.append)
+    assert spec in snapshots.decode_archive(b"".join(pieces)).snapshot.kernels
