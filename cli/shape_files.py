@@ -89,7 +89,10 @@ def _csv_records(text: str, spec: KernelSpec) -> Iterator[Record]:
     named = [len(names & set(map(_plain, cells))) for _, cells in rows]
     matches = max(named, default=0)
     if not matches:
-        raise BadInput(f"no header row found; start with a row of axis names: {','.join(a.name for a in spec.axes)}")
+        raise BadInput(
+            "no header row found; start with a row of axis names, separated by commas, semicolons or tabs: "
+            + ",".join(axis.name for axis in spec.axes)
+        )
     start = named.index(matches)
     for line, cells in rows[:start]:
         if any(cell.isdigit() for cell in cells) and sum(map(bool, cells)) >= max(2, matches):
