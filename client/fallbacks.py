@@ -50,12 +50,16 @@ def fallbacks(
             "tolerance, or add a right config. If the verdict is mistaken, tune this shape with `tiletune tune --fresh`"
         )
     ranked.sort(key=lambda each: each[0])
-    if not untouched and ranked[0][0][0]:
+    return [*untouched, *(config for _, config in ranked)]
+
+
+def warn_if_failed(kernel: Kernel, shape: Shape, device: Device, config: Config, known: DeviceWinners) -> None:
+    """For a fallback that is about to be launched. Configs that have failed come last, so no other is left."""
+    if kernel.name in known.faults and failures_of(kernel, config, device, known):
         warn(
-            f"tiletune has no config of {kernel.name} that never failed a check, so its result for "
+            f"tiletune can launch no config of {kernel.name} that never failed a check, so its result for "
             f"{describe(kernel.spec.brief(shape))} may be wrong; tune this shape to find out"
         )
-    return [*untouched, *(config for _, config in ranked)]
 
 
 def _distances_of_winners(kernel: Kernel, shape: Shape, device: Device, known: DeviceWinners) -> dict[str, float]:

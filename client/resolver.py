@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tiletune.client.candidates import Bucket, Candidate, PrunedSpace, Rejection
 from tiletune.client.device import is_capturing
 from tiletune.client.explanation import explanation_of
-from tiletune.client.fallbacks import failures_of, fallbacks
+from tiletune.client.fallbacks import failures_of, fallbacks, warn_if_failed
 from tiletune.client.kernel import Kernel
 from tiletune.client.notices import log, warn
 from tiletune.client.winners import miss_reporter
@@ -117,18 +117,23 @@ class Resolver:
             self._refusals.setdefault(candidate.bucket, {})[canonical(candidate.config)] = str(reason) or repr(reason)
             self.hits.clear()
 
-    def fallbacks(self, kernel: Kernel, shape: Shape, device: Device, configs: Sequence[Config]) -> list[Config]:
+    def fallbacks(self, kernel: Kernel, shape: Shape, device: Device, configs: Sequence[Config]) -> Iterator[Config]:
         """`configs` in the order in which a launch without a winner tries them, less those known to be wrong."""
         try:
-            ordered = fallbacks(kernel, shape, device, configs, self.winners_for(kernel, shape, device))
+            known: DeviceWinners | None = (loaded := self.winners_for(kernel, shape, device))
+            ordered = fallbacks(kernel, shape, device, configs, loaded)
         except (UnreadablePin, NoRightConfig):
             raise
         except Exception as error:
             self._warn_of(kernel, error)
-            ordered = list(configs)
-        refused = self._refusals.get(_bucket(kernel, shape, device), {})
-        # One that was refused before comes last, as other arguments may have been the cause.
-        return sorted(ordered, key=lambda config: canonical(config) in refused) if refused else ordered
+            known, ordered = None, list(configs)
+        if refused := self._refusals.get(_bucket(kernel, shape, device)):
+            # One that was refused before comes later, as other arguments may have been the cause.
+            ordered.sort(key=lambda config: canonical(config) in refused)
+        for config in ordered:
+            if known is not None:
+                warn_if_failed(kernel, shape, device, config, known)
+            yield config
 
     def winners_for(self, kernel: Kernel, shape: Shape, device: Device) -> DeviceWinners:
         """The device's winners and faults, as this shape's bucket sees them."""

@@ -77,10 +77,10 @@ class Launch:
                 warn_if_untuned(kernel, self.shape, candidate)
                 yield candidate
             return
-        configs = [self.allowed[0].values]
+        config = self.allowed[0].values
         if resolver.has_faults(kernel, device):
-            configs = resolver.fallbacks(kernel, self.shape, device, configs)
-        yield Candidate(Answer(kernel.name, Match.DEFAULT, configs[0]))
+            config = next(resolver.fallbacks(kernel, self.shape, device, [config]))
+        yield Candidate(Answer(kernel.name, Match.DEFAULT, config))
 
     def config_of(self, candidate: Candidate) -> AllowedConfig:
         return self._by_text[canonical(candidate.config)]

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from triton.runtime.errors import OutOfResources
 
 from tests.support import toy_kernels as toys
 from tests.support.records import BUILD, H100, H200, RUN, finals
@@ -107,6 +108,18 @@ def test_a_launch_stops_where_every_config_is_wrong_unless_the_check_has_changed
     relaxed = dataclasses.replace(toys.DOUBLE, tolerance=lambda shape: (1, 1))
     with pytest.warns(UserWarning, match="may be wrong"):
         assert torch.equal(runtime.launch(relaxed, {"n": 1000}, device, None, x), 2 * x)
+
+
+def test_a_launch_warns_where_triton_refuses_all_but_a_config_that_failed_elsewhere(device):
+    def launch(config, x):
+        if config["BLOCK"] != toys.SLOW:
+            raise OutOfResources(2, 1, "shared memory")
+        return toys.DOUBLE.launch(config, x)
+
+    know(narrow := dataclasses.replace(toys.DOUBLE, launch=launch), [], [(1023, toys.SLOW)])
+    x = torch.ones(2048, device=device)
+    with pytest.warns(UserWarning, match="may be wrong"):
+        assert torch.equal(runtime.launch(narrow, {"n": 2048}, device, None, x), 2 * x)
 
 
 def test_programs_learn_of_a_fault_before_the_database_does(monkeypatch):
