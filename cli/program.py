@@ -75,5 +75,6 @@ def _nothing_recorded(exit_code: int | None, left_to_triton: Sequence[str]) -> T
         return BadInput(f"the program's kernels have an autotuner or wrapper of their own: {some_of(left_to_triton)}")
     return BadInput(
         "the program launched no kernel with a choice of configs; it must run in a Python that has tiletune, "
-        "and keep PYTHONPATH (so no -E, -I or -S); if a library has saved an earlier choice of config, delete that"
+        "not only tiletune-client, and keep PYTHONPATH (so no -E, -I or -S); "
+        "if a library has saved an earlier choice of config, delete that"
     )

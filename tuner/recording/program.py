@@ -26,7 +26,7 @@ sys.path[:] = [each for each in sys.path if each != folder]
 if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):
     sys.modules["sitecustomize"] = importlib.util.module_from_spec(hidden)
     hidden.loader.exec_module(sys.modules["sitecustomize"])
-if importlib.util.find_spec("tiletune"):
+if importlib.util.find_spec("tiletune") and importlib.util.find_spec("tiletune.tuner"):
     from tiletune.tuner.recording import recorder
 
     recorder.start(folder)
