@@ -15,8 +15,9 @@ from types import SimpleNamespace
 
 from tests.support.records import DEFAULT, finals, offer, timed
 from tiletune.backends.http import HttpBackend
-from tiletune.core.errors import Unavailable
+from tiletune.core.errors import TiletuneError, Unavailable
 from tiletune.core.records import Problem, new_id
+from tiletune.core.tasks import TaskFailure
 from tiletune.tuner.worker import Worker
 
 TRIALS_PER_SHAPE = 5
@@ -57,6 +58,8 @@ class ScriptedTuner:
         held = finals({**DEFAULT, "mark": new_id()})
         winner = self._results.add_finals(problem, run, held, lease=task.lease)
         print(*(trial.id for trial in held.trials), file=self._journal, flush=True)
+        if winner is None:  # As the real tuner does when its lease has lapsed.
+            return [TaskFailure(task, TiletuneError("the finals chose no winner"))]
         return [SimpleNamespace(winner=winner, disagreement=None)]
 
     def rest(self):

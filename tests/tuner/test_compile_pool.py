@@ -18,7 +18,7 @@ pytestmark = pytest.mark.oldest_triton
 FAULTS = ["none", "refused", "compiler_abort", "compiler_overrun", "compiler_greed", "wrong"]
 PLAN = f"""
 import pickle, sys, torch
-from tests import toy_kernels
+from tests.support import toy_kernels
 from tiletune.compat.dry_runs import Target
 from tiletune.compat.compiler import aim_at
 from tiletune.compat.dry_runs import watch_launches
