@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tiletune.client import hooks, resolver
 from tiletune.client.autotuning import space
+from tiletune.client.autotuning.calls import call_with
 from tiletune.client.autotuning.first_launches import FirstLaunches
 from tiletune.client.autotuning.kernel import AutotunedKernel, AutotuneOptions
 from tiletune.client.autotuning.keys import Keys
@@ -157,7 +158,7 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
     def _launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             key = self._key(*args, **kwargs) if kwargs else self._key(*args)
-            config, options, position, fields, last = resolver.current_resolver.plans[key]
+            config, options, call, position, fields, last = resolver.current_resolver.plans[key]
             if self._configs[position].__dict__ != fields:  # The list or the config was edited in place.
                 raise LookupError
         except (LookupError, TypeError, AttributeError):
@@ -168,8 +169,8 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
                 config.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **options, "grid": grid})
             try:
                 if kwargs:
-                    return self._inner.run(*args, grid=grid, **options, **kwargs)
-                return self._inner.run(*args, grid=grid, **options)
+                    return self._inner.run(*args, **options, **kwargs, grid=grid)
+                return call(self._inner, grid, args)
             except Exception as error:  # Arguments that are no keys can call for another binary.
                 if not is_refusal(error):
                     raise
@@ -239,7 +240,7 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
         elif not warmup:  # After a warm-up, the key's first launch is still to come.
             self._key = key = self._keys.function_for(self.declaration, launch.arguments)
             options = self._options_of(chosen.config, passed) | {"warmup": False}
-            plan = chosen.config, options, *self._place_of(chosen.config), last
+            plan = chosen.config, options, call_with(options, len(args)), *self._place_of(chosen.config), last
             resolver.remember(current.plans, key(*args, **passed), plan)
         return binary
 

@@ -14,7 +14,7 @@ from tiletune.client.autotuning.kernel import Arguments, AutotunedKernel
 from tiletune.client.autotuning.space import as_scalar
 from tiletune.client.device import index_reader
 
-_CLASS, _DTYPE, _NESTED = "{0}.__class__", "{0}.dtype", "_tt_nested({0})"
+_CLASS, _DTYPE, _NESTED = "_tt_type({0})", "{0}.dtype", "_tt_nested({0})"
 _EITHER = "_tt_getattr({0}, 'dtype', {0}.__class__)"
 _VALUE, _IDENTITY = "{0}", "_tt_identity({0})"
 _GENERALITY = (_CLASS, _DTYPE, _EITHER, _NESTED, _VALUE, _IDENTITY)
@@ -51,6 +51,7 @@ class Keys:
         scope: dict[str, Any] = {
             "_tt_own": object(),
             "_tt_gpu": current_gpu,
+            "_tt_type": type,
             "_tt_getattr": getattr,
             "_tt_nested": nested_dtypes,
             "_tt_identity": identity,
