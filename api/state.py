@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 from fastapi import Depends, Request
+from fastapi.concurrency import run_in_threadpool
 
 from tiletune.api.queue_maintenance import QueueMaintenance
 from tiletune.api.snapshots import Snapshots
+from tiletune.core.errors import Unavailable
 from tiletune.core.lookup.index import Match
 from tiletune.core.lookup.view import Changes, View
 from tiletune.store import Store
@@ -18,6 +20,7 @@ from tiletune.store import Store
 POLL_SECONDS = 0.2
 # After this long a request is answered from memory, so that lookups outlast a database outage.
 PATIENCE_SECONDS = 0.5
+CATCH_UP_SECONDS = 50.0
 
 
 class State:
@@ -43,6 +46,18 @@ class State:
         if time.monotonic() - self._refreshing_since < PATIENCE_SECONDS:
             self._wanted.set()
             await _wait(self._next_refresh, PATIENCE_SECONDS)
+        return self.view
+
+    async def complete_view(self) -> View:
+        """Has all that is stored by now. It is for requests that make or report a write."""
+        revision, deadline = await run_in_threadpool(self.store.revision), time.monotonic() + CATCH_UP_SECONDS
+        while self.view.revision < revision:
+            if time.monotonic() > deadline:
+                raise Unavailable("the service has not yet read the latest changes from its database; try again")
+            self._wanted.set()
+            await _wait(self._next_refresh, POLL_SECONDS)
+            if self.view.revision < revision:  # A database that fails at once must not be asked without a pause.
+                await asyncio.sleep(POLL_SECONDS)
         return self.view
 
     async def follow(self) -> None:

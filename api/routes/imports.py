@@ -31,5 +31,5 @@ async def import_(request: Request, service: Service) -> Imported:
         added = await run_in_threadpool(
             lambda: service.store.merge(snapshots.decode_archive(unpacked(body, LARGEST_IMPORT)))
         )
-    await service.current_view()
+    await service.complete_view()
     return added

@@ -43,14 +43,14 @@ async def list_jobs(
 ) -> Page[Job]:
     """Newest first."""
     newest = await run_in_threadpool(service.store.queue.jobs, cursor, limit + 1, state)
-    await service.current_view()  # Whoever sees a job done must then be served its winners.
+    await service.complete_view()  # Whoever sees a job done must then be served its winners.
     return page(newest, limit, lambda job: job.id)
 
 
 @router.get("/{id}")
 async def read(service: Service, id: JobId) -> Job:
     job = await run_in_threadpool(service.store.queue.job, id)
-    await service.current_view()
+    await service.complete_view()
     return job
 
 

@@ -25,9 +25,9 @@ async def pin(service: Service, pin: Pin) -> Answer:
 
     The answer is what the shape is served from now on.
     """
-    problem = pin.problem(await service.current_view())
+    problem = pin.problem(await service.complete_view())
     await run_in_threadpool(service.store.set_pin, problem, pin.config)
-    return (await service.current_view()).answer_for(problem)
+    return (await service.complete_view()).answer_for(problem)
 
 
 @router.put("/withdrawals")
@@ -38,5 +38,5 @@ async def withdraw(
 ) -> Withdrawal:
     """Winners and faults become what they would be without this worker's trials, which stay stored."""
     outcome = await run_in_threadpool(service.store.set_withdrawn, worker, withdrawn)
-    await service.current_view()
+    await service.complete_view()
     return outcome

@@ -92,5 +92,5 @@ def add_trials(service: Service, upload: TrialsUpload) -> None:
 async def add_finals(service: Service, upload: FinalsUpload) -> Winner | None:
     records = upload.problem, upload.run, upload.finals, upload.outdated
     winner = await run_in_threadpool(service.store.add_finals, *records, lease=upload.token)
-    await service.current_view()
+    await service.complete_view()
     return winner

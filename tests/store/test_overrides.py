@@ -1,6 +1,7 @@
 """Pins and withdrawals, on both databases."""
 
 import dataclasses
+import time
 
 import pytest
 
@@ -22,6 +23,7 @@ from tests.support.records import (
     submit,
     timed,
 )
+from tiletune.api import state
 from tiletune.backends.sharing import share_winners
 from tiletune.client import Client
 from tiletune.core.axes import Axis
@@ -192,3 +194,14 @@ def test_a_withdrawn_winner_does_not_linger_in_the_disk_cache(store, monkeypatch
         assert [match(), match(http.url), match()] == ["exact", "default", "default"]
     tiletune_json("withdraw", RUN.card, "--undo")
     assert match() == "exact"
+
+
+def test_a_pin_is_in_its_own_answer_however_slowly_the_service_reads_changes(store, monkeypatch):
+    record_winner(store, A)
+    record_winner(store, B)
+    changes = type(store).changes
+    with service() as http:
+        monkeypatch.setattr(state, "PATIENCE_SECONDS", 0.01)
+        monkeypatch.setattr(type(store), "changes", lambda *arguments: time.sleep(0.3) or changes(*arguments))
+        axes = ["swiglu", "rows=100", "width=5760", "dtype=bf16"]
+        assert tiletune_json("pin", *axes, "--config", describe(A), "--url", http.url)["config"] == A
