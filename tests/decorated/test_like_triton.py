@@ -222,11 +222,11 @@ def test_a_winner_counts_only_for_the_constants_and_settings_that_it_was_checked
     serve(kernel, ({"n": 8}, {"BLOCK": 32}))
     blocks = []
     for owner, name, value in [(constants, "fault", "wrong"), (triton.knobs.language, "fp32_default", "ieee")]:
-        with monkeypatch.context() as patch:
+        # An assigned knob hides its variable even when it is set back; the scope removes it.
+        with triton.knobs.language.scope(), monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
             refresh()
             blocks.append(block_of(kernel, device))
-        monkeypatch.delenv("TRITON_F32_DEFAULT", raising=False)
         refresh()
         blocks.append(block_of(kernel, device))
     assert blocks == [16, 32, 16, 32]
