@@ -36,7 +36,7 @@ run_step() {
     # One at a time: the tuner flags a card that other processes use.
     tuner_tests) "${pytest[@]}" tests/tuner/test_sweep.py tests/end_to_end/test_main_job.py ;;
     fleet_tests) "${pytest[@]}" tests/tuner/test_worker.py ;;
-    client_tests) "${pytest[@]}" tests/client/test_client.py tests/client/test_runtime.py tests/core/test_shipped.py ;;
+    client_tests) "${pytest[@]}" tests/client/test_{client,runtime,precompile}.py tests/core/test_shipped.py ;;
     own_kernel_tests) "${pytest[@]}" tests/decorated ;;
     exhaustive_tests) "${pytest[@]}" -m exhaustive tests/end_to_end/test_outages.py tests/api/test_openapi.py ;;
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;

@@ -8,21 +8,18 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from triton.runtime.errors import OutOfResources
 
 from tests.support.in_process import service, tiletune, tiletune_json
-from tests.support.processes import eventually
+from tests.support.processes import eventually, python
 from tests.support.programs import SMALL, cache, config, fake_service, here, launched_block, resealed
 from tests.support.records import (
     ALLOWED,
     BUILD,
-    BUILT_IN,
     H100,
     H200,
     RUN,
@@ -33,11 +30,9 @@ from tests.support.records import (
     winner,
 )
 from tiletune.backends.sharing import share_winners, update_cache
-from tiletune.client import Client, explain, precompile, refresh, resolve, resolver, runtime
-from tiletune.client.registry import find_kernel
+from tiletune.client import Client, explain, refresh, resolve, resolver, runtime
 from tiletune.client.winners import disk_cache, miss_reporter, sources
 from tiletune.client.winners.device_winners import DeviceWinners, WinnerLoader
-from tiletune.compat.dry_runs import watch_launches
 from tiletune.core import codec, snapshots
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput
@@ -45,10 +40,8 @@ from tiletune.core.folders import cache_folder
 from tiletune.core.lookup.index import WinnerIndex
 from tiletune.core.records import Build, Fault, Status, Trial
 from tiletune.core.snapshots import LazySnapshot
-from tiletune.kernels.routing import routing
 from tiletune.kernels.swiglu.tuning import SWIGLU
 
-ROOT = Path(__file__).parents[2]
 NVL = dataclasses.replace(H200, name="NVIDIA H200 NVL")
 SMALL_CARD = Device("A small card", "sm_90", 40, 101_376, 2**25)
 
@@ -65,12 +58,6 @@ def http(store, monkeypatch):
 def no_gpu(monkeypatch):
     """A child that is forked after CUDA has started cannot use it."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-
-
-def python(program):
-    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def on_gpus(monkeypatch, *devices):
@@ -173,110 +160,6 @@ def test_explain_names_the_source_the_tier_and_why_each_better_candidate_was_ski
     assert str(found) in caplog.text
 
 
-@pytest.mark.parametrize("error", [OutOfResources(9, 8, "threads"), RuntimeError("PassManager::run failed")], ids=repr)
-def test_precompile_finds_a_refusal_and_leaves_the_random_numbers_alone(device, monkeypatch, error):
-    def launch(chosen, a, *_):
-        tried.append((chosen["BLOCK"], len(a)))
-        if chosen["BLOCK"] == 256:
-            raise error
-
-    tried = []
-    monkeypatch.setitem(runtime.kernels, "swiglu", tunable := dataclasses.replace(SWIGLU, launch=launch))
-    cache(winner(config(256), **here(build=tunable.build)), winner(config(1024), **here(width=4096, rows=1)))
-    states = torch.get_rng_state()
-    with pytest.warns(UserWarning, match="skips"):
-        assert precompile("swiglu") == 4
-    assert sorted(tried) == [(256, 5), (512, 5), (512, 6), (512, 8), (1024, 1)]
-    assert torch.equal(states, torch.get_rng_state())
-    assert explain("swiglu", **SMALL).skipped[0].reason == f"Triton refused it: {error}"
-    with pytest.warns(UserWarning, match="precompiles nothing"):
-        assert precompile("routing", experts=8) == 0
-    with pytest.raises(BadInput, match="topk=9"):
-        precompile("routing", tokens=4, experts=8, topk=9, dtype="float32")
-
-
-def test_precompile_covers_every_binary_that_a_range_of_sizes_needs(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = python("""
-import json, torch
-from tiletune.client import precompile, runtime
-from tiletune.client.registry import find_kernel
-from tiletune.compat.dry_runs import Target
-from tiletune.compat.compiler import aim_at
-from tiletune.compat.dry_runs import watch_launches
-aim_at(Target("cuda", 90, 32))
-sizes, cpu = range(1, 300), torch.device("cpu")
-for name, axis, rest in [("swiglu", "rows", {"width": 6}), ("routing", "tokens", {"experts": 24, "topk": 3})]:
-    tunable, rest = find_kernel(name), rest | {"dtype": "bf16"}
-    with watch_launches(dry=True) as ahead:
-        launches = precompile(name, **{axis: sizes}, **rest)
-    with watch_launches(dry=True) as needed:
-        for shape in (tunable.spec.shape({axis: size, **rest}) for size in sizes):
-            runtime.launch(tunable, shape, cpu, None, *tunable.make_inputs(shape, cpu))
-    print(json.dumps([launches, len(set(needed.requests)), len(set(needed.requests) - set(ahead.requests))]))
-""")
-    counts = [json.loads(line) for line in done.stdout.splitlines()]
-    assert [(launches <= 40, binaries > 1, missing) for launches, binaries, missing in counts] == [(True, True, 0)] * 2
-
-
-def test_precompile_covers_sizes_that_must_fill_blocks_and_tiles(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = python("""
-import json, torch
-from tiletune.client import precompile, runtime
-from tiletune.client.registry import find_kernel
-from tiletune.compat.dry_runs import Target
-from tiletune.compat.compiler import aim_at
-from tiletune.compat.dry_runs import watch_launches
-aim_at(Target("cuda", 90, 32))
-tunable, cpu = find_kernel("blocksparse"), torch.device("cpu")
-rest = {"mode": "dsd", "block": 64, "k": 64, "density": 0.5, "dtype": "bf16"}
-with watch_launches(dry=True) as ahead:
-    precompile("blocksparse", m=range(129, 257), n=range(129, 257), **rest)
-with watch_launches(dry=True) as needed:
-    for shape in (tunable.spec.shape({"m": m, "n": n, **rest}) for m in (192, 256) for n in range(129, 257)):
-        runtime.launch(tunable, shape, cpu, None, *tunable.make_inputs(shape, cpu))
-print(json.dumps([len(set(needed.requests)), len(set(needed.requests) - set(ahead.requests))]))
-""")
-    binaries, missing = json.loads(done.stdout)
-    assert (binaries > 1, missing) == (True, 0)
-
-
-@pytest.mark.shipped
-def test_precompile_takes_the_shipped_shapes_and_only_the_rows_tuned_for_a_width(monkeypatch):
-    def launched(kernel, **axes):
-        shapes = []
-        monkeypatch.setitem(
-            runtime.kernels, kernel, dataclasses.replace(find_kernel(kernel), make_inputs=lambda *_: ())
-        )
-        monkeypatch.setattr(runtime, "launch", lambda _, shape, *__: shapes.append(shape))
-        assert precompile(kernel, **axes) == len(shapes)
-        return shapes
-
-    monkeypatch.setattr(runtime, "probe", lambda: H200)
-    for kernel in BUILT_IN:
-        shapes = launched(kernel)
-        tuned = [each.problem.shape for each in snapshots.shipped().winners if each.problem.kernel == kernel]
-        assert (bool(tuned), [each for each in tuned if each not in shapes]) == (True, [])
-    assert max(each["rows"] for each in launched("swiglu", width=28672, dtype="bf16")) == 8192
-    assert max(each["rows"] for each in launched("swiglu", width=2048, dtype="bf16")) == 65536
-
-
-@pytest.mark.gpu
-def test_after_precompile_no_launch_on_the_gpu_compiles(device):
-    def missing_binaries():
-        with watch_launches(dry=True) as seen:
-            for tokens in range(1, 70):
-                routing(torch.randn(tokens, 40, device=device), 5)
-        return len(seen.requests)
-
-    assert missing_binaries()
-    assert precompile("routing", tokens=range(1, 70), experts=40, topk=5, dtype="float32")
-    assert not missing_binaries()
-
-
 def test_threads_share_one_request_and_never_each_others_config(store, http, monkeypatch):
     record_winner(store, config(256), **SMALL)
     record_winner(store, config(1024), **SMALL | {"width": 4096})
@@ -337,7 +220,7 @@ def test_a_child_forked_during_a_load_loads_refreshes_and_reports_for_itself(no_
     record_winner(store, config(256), **here())
     python("""
 import os, threading
-from tests.support.processes import eventually
+from tests.support.processes import eventually, python
 from tests.support.programs import SMALL, config, here
 from tests.support.records import BUILT_IN, record_winner
 from tiletune.client import refresh, resolve
@@ -438,7 +321,7 @@ PLACES = st.fixed_dictionaries(
 
 @settings(max_examples=60)
 @given(st.lists(PLACES, max_size=30), st.lists(PLACES, max_size=4), PLACES)
-def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_catalog_does(tuned, faulted, asked):
+def test_decoding_only_what_a_lookup_reaches_ranks_as_the_whole_index_does(tuned, faulted, asked):
     spec, by_slot = SPECS["swiglu"], {}
     for number, place in enumerate(tuned):
         made = dataclasses.replace(winner(ALLOWED[number % 3], **place), shipped=number % 4 == 0)
