@@ -9,11 +9,10 @@ import threading
 import pytest
 
 from tests.release import record
-from tests.release.interface import ask
 from tests.release.saved import FOLDER, saved
+from tests.support import in_process
 from tests.support.processes import eventually
 from tests.support.records import H200
-from tiletune.api.app import create_app
 from tiletune.backends.http import HttpBackend
 from tiletune.core import codec, snapshots
 from tiletune.core.snapshots import Form
@@ -76,15 +75,18 @@ def test_the_same_records_get_the_released_digests(released, store):
 
 def test_a_released_outbox_is_found_and_delivered(released, monkeypatch):
     def call(url, method, route, body, timeout):
-        answer = ask(service, method, route, content=codec.dumps(body), headers={"Content-Type": "application/json"})
+        answer = running.request(method, route, content=codec.dumps(body), headers={"Content-Type": "application/json"})
         statuses.append(answer.status_code)
         return answer.json()
 
-    service, statuses = create_app(released, {}), []
+    statuses = []
     monkeypatch.setattr("tiletune.client.winners.http.call", call)
     shutil.copytree(FOLDER / "data_home", os.environ["XDG_DATA_HOME"])
     released.queue.extend_leases(600)
-    with contextlib.closing(HttpBackend(record.URL, threading.Event())):
+    with (
+        in_process.service(released.database.url) as running,
+        contextlib.closing(HttpBackend(record.URL, threading.Event())),
+    ):
         eventually(lambda: len(statuses) == 3, 30)
     assert statuses == [200] * 3
     job = released.queue.job(1)
