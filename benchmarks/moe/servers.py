@@ -149,12 +149,14 @@ def _format_of(layer: Layer) -> tuple[str | None, list[int] | None]:
 
 
 def vllm_candidates(layer: Layer) -> dict[str, Call]:
+    """In fp8, where some shipped configs are far from the best, others are tried beside them."""
     model, (dtype, block_shape) = layer.model, _format_of(layer)
+    found: dict[str, Call] = {_spell(config): VllmLayer(layer, config) for config in _promising(layer)}
     if file := _vllm().get_moe_configs(model.experts, model.width, dtype, *block_shape or ()):
-        return {f"shipped {_spell(config)}": VllmLayer(layer, config) for config in [_nearest(file, layer.tokens)]}
+        shipped = _nearest(file, layer.tokens)
+        return {f"shipped {_spell(shipped)}": VllmLayer(layer, shipped), **(found if dtype else {})}
     sizes = layer.tokens, model.experts, model.width, model.hidden, model.topk
     default = _vllm().get_default_config(*sizes, dtype, block_shape)
-    found = {_spell(config): VllmLayer(layer, config) for config in _promising(layer)}
     return {f"default {_spell(default)}": VllmLayer(layer, default), **found}
 
 
@@ -171,7 +173,8 @@ def sglang_candidates(layer: Layer) -> dict[str, Call]:
     if file := loader.get_moe_configs(*key):
         up = _nearest(file, layer.tokens)
         down = _nearest(loader.get_moe_configs(*key, down_moe=True) or file, layer.tokens)
-        origin, pairs = "shipped ", [(up, down | {"BLOCK_SIZE_M": up["BLOCK_SIZE_M"]})]
+        pairs = [("shipped ", up, down | {"BLOCK_SIZE_M": up["BLOCK_SIZE_M"]})]
+        pairs += [("", config, config) for config in _promising(layer) if dtype]
     else:
         default = loader.get_default_config(
             layer.tokens, model.experts, model.width, model.hidden, model.topk, dtype, False, block_shape
@@ -179,9 +182,9 @@ def sglang_candidates(layer: Layer) -> dict[str, Call]:
         add("default ", default, default, fused=False)
         # A `_down` file gives the second product a config of its own, on the same sort.
         every_pair = itertools.product(_promising(layer), repeat=2)
-        origin, pairs = "", [(up, down) for up, down in every_pair if up["BLOCK_SIZE_M"] == down["BLOCK_SIZE_M"]]
+        pairs = [("", up, down) for up, down in every_pair if up["BLOCK_SIZE_M"] == down["BLOCK_SIZE_M"]]
     tma = {"USE_TMA": True}
-    for up, down in pairs:
+    for origin, up, down in pairs:
         add(origin, up, down, fused=False)
         for up_extra, down_extra in ({}, {}), ({}, tma), (tma, tma):
             add(origin, up | up_extra, down | down_extra, fused=not dtype)

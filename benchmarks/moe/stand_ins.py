@@ -13,6 +13,7 @@ from benchmarks.moe.layers import FP8_BLOCK
 from tiletune.compat.direct_launch import launcher_for
 from tiletune.core.sizes import ceil_div
 from tiletune.kernels.routing import routing
+from tiletune.kernels.routing.outputs import HEIGHTS
 from tiletune.kernels.shared.floats import narrow
 from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
 
@@ -37,16 +38,17 @@ def _pad_groups(
     picks: tl.tensor,
     n_slots: tl.tensor,
     HEIGHT: tl.constexpr,
-    SORT: tl.constexpr,
+    ALONE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
+    """ALONE is the height of a slot's own tile, if the product is not to use the groups."""
     gates_ptr, sorted_ptr, offsets_ptr, tile_map_ptr, n_tiles_ptr = routed
     weights_ptr, ids_ptr, slots_ptr, tile_experts_ptr, length_ptr = picks
     await_earlier_kernels(ARCH)
     let_next_kernel_start(ARCH)
     tile, rows = tl.program_id(0), tl.arange(0, HEIGHT)
     if tile == 0:
-        tl.store(length_ptr, (tl.load(n_tiles_ptr) if SORT else n_slots) * HEIGHT)
+        tl.store(length_ptr, tl.load(n_tiles_ptr) * HEIGHT if ALONE is None else n_slots * ALONE)
     entry = tl.load(tile_map_ptr + tile)
     if entry >= 0:
         expert = entry & 0xFFFF
@@ -62,6 +64,7 @@ def _pad_groups(
 def pick_and_sort(logits: torch.Tensor, topk: int, height: int, sort: bool = True) -> Picks:
     """Our routing, and one launch that pads its groups to tiles of `height` rows."""
     data, gather, _ = routing(logits, topk)
+    height, alone = (height, None) if sort else (HEIGHTS[0], height)
     tables, shape, n_slots = data.expt_data, (len(logits), topk), len(logits) * topk
     tiles, integers = data.n_blocks(n_slots, height), gather.src_indx.new_empty
     weights = logits.new_empty(shape, dtype=torch.float32)
@@ -69,7 +72,7 @@ def pick_and_sort(logits: torch.Tensor, topk: int, height: int, sort: bool = Tru
     tile_tables = tables.block_pid_map[height], tables.token_offs_pad[height][-1:]
     routed = data.gate_scal, gather.src_indx, tables.token_offs_raw, *tile_tables
     launcher_for(logits.device)(
-        _pad_groups, tiles, (routed, tuple(picks), n_slots), (height, sort), ceil_div(height, 32)
+        _pad_groups, tiles, (routed, tuple(picks), n_slots), (height, alone), ceil_div(height, 32)
     )
     return picks if sort else picks._replace(slots=None, tile_experts=picks.ids.view(-1))
 

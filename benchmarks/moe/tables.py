@@ -13,6 +13,7 @@ Row = dict[str, Any]
 """One cell: a model at a token count. In its `us`, a contender that failed has None."""
 
 READING_TOKENS = 32
+SERVERS = ("vllm", "sglang")
 
 
 def describe(rows: Sequence[Row], rates: Rates) -> list[str]:
@@ -40,7 +41,7 @@ def _times(rows: Sequence[Row]) -> str:
     def entry(row: Row, name: str) -> str:
         if (time := row["us"].get(name)) is None:
             return "failed" if name in row["us"] else ""
-        has_no_file = name in ("vllm", "sglang") and not row["chosen"][name].startswith("shipped")
+        has_no_file = name in SERVERS and not any(each.startswith("shipped") for each in row["screened_us"][name])
         return f"{time:,.1f}{'*' if has_no_file else ''}"
 
     names = list(dict.fromkeys(name for row in rows for name in row["us"]))

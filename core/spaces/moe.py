@@ -6,11 +6,13 @@ from tiletune.core.spaces.moe_tilings import (
     PRODUCTS,
     SHARED_MEMORY,
     UNQUANTISED,
+    VECTOR_KINDS,
     Tiling,
     Tilings,
     config_of,
     grids_of,
     local_slots,
+    picks_and_depth,
     tiling_of,
     weights_of,
 )
@@ -46,6 +48,8 @@ def _constraint(config: Config, shape: Shape) -> bool:
 
 def _suits(tiling: Tiling, product: str, shape: Shape) -> bool:
     is_quantised = weights_of(shape) != UNQUANTISED
+    if tiling.kind in VECTOR_KINDS and not _has_few_slots(shape):
+        return False
     if is_quantised or tiling.kind in moe_quantised.KINDS:
         return is_quantised and moe_quantised.suits(tiling, product, shape)
     if tiling.kind == "vectors":
@@ -60,16 +64,20 @@ def _suits(tiling: Tiling, product: str, shape: Shape) -> bool:
     return fits and min(rows, 128) / 2 < m <= max(16, 4 * rows)
 
 
-def _suits_vectors(tiling: Tiling, product: str, shape: Shape) -> bool:
-    """They read an expert's weights once for each of its slots, and only along rows."""
-    tokens, depth = power_of_two_from(shape["tokens"]), shape["hidden" if product == "up" else "width"]
+def _has_few_slots(shape: Shape) -> bool:
+    """Vectors read an expert's weights once for each of its slots."""
+    tokens = power_of_two_from(shape["tokens"])
     is_few = tokens == 1 or (tokens <= 16 and local_slots(shape) <= min(64, shape["experts"]))
     # Or one token's winner would be lent to sizes at which it is far slower than the default.
-    is_few = is_few and _reread_bytes(shape) <= 2 * _CHEAP_TO_REREAD
-    picks = 1 if product == "up" else power_of_two_from(shape["topk"])
+    return is_few and _reread_bytes(shape) <= 2 * _CHEAP_TO_REREAD
+
+
+def _suits_vectors(tiling: Tiling, product: str, shape: Shape) -> bool:
+    """They read only along rows."""
+    picks, depth = picks_and_depth(shape, product)
     per_thread = picks * tiling.n * tiling.k // (32 * tiling.warps)
     suits_tile = tiling.k <= max(256, depth) and (product == "down" or tiling.n > 1) and per_thread in (64, 128)
-    return is_few and suits_tile and not shape["transposed"]
+    return suits_tile and not shape["transposed"]
 
 
 def default_tiles(shape: Shape, product: str = "up") -> Tiling:
@@ -94,20 +102,20 @@ def default_tiles(shape: Shape, product: str = "up") -> Tiling:
 
 def _default_vectors(shape: Shape, product: str) -> Tiling:
     """A thread has 64 values in flight."""
-    picks = 1 if product == "up" else power_of_two_from(shape["topk"])
-    depth = shape["hidden" if product == "up" else "width"]
+    picks, depth = picks_and_depth(shape, product)
     k = max(256, min(1024, 2048 // picks, power_of_two_from(depth + 1) // 2))
     n = max(1, min(16, 8192 // (picks * k)))
     return Tiling("vectors", 1, n, k, picks * n * k // 2048, 1)
 
 
 def _default(shape: Shape) -> Config:
-    if weights_of(shape) != UNQUANTISED:
-        return config_of(*(moe_quantised.default(shape, product) for product in PRODUCTS))
-    up, down = (_default_vectors(shape, product) for product in PRODUCTS)
-    if _reread_bytes(shape) <= _CHEAP_TO_REREAD and _suits_vectors(up, "up", shape):
+    is_quantised = weights_of(shape) != UNQUANTISED
+    vectors = moe_quantised.default_vectors if is_quantised else _default_vectors
+    up, down = (vectors(shape, product) for product in PRODUCTS)
+    if _reread_bytes(shape) <= _CHEAP_TO_REREAD and _suits(up, "up", shape):
         return config_of(up, down)
-    return config_of(default_tiles(shape, "up"), default_tiles(shape, "down"))
+    tiles = moe_quantised.default_tiles if is_quantised else default_tiles
+    return config_of(tiles(shape, "up"), tiles(shape, "down"))
 
 
 SPACE = Space([*grids_of(_TILINGS), *grids_of(moe_quantised.TILINGS)], _default, _constraint)

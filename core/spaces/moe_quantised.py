@@ -1,16 +1,20 @@
 """The tilings of the MoE layer's products for block fp8 and MXFP4 weights."""
 
-from tiletune.core.spaces.moe_tilings import SHARED_MEMORY, Tiling, Tilings, local_slots
+from tiletune.core.sizes import power_of_two_from
+from tiletune.core.spaces.moe_tilings import SHARED_MEMORY, Tiling, Tilings, local_slots, picks_and_depth
 from tiletune.core.values import Shape
 
-KINDS = ("scaled", "scaled_persistent")
+KINDS = ("scaled", "scaled_persistent", "scaled_vectors")
 TILINGS: Tilings = [
-    (list(KINDS), [16, 32, 64, 128], [64, 128, 256], [128, 256], [4, 8], [3, 4, 6], [1, 2]),
+    (["scaled_vectors"], [1], [2, 4, 8, 16], [128, 256, 512, 1024, 2048, 4096], [1, 2, 4, 8, 16], [1], [1]),
+    (["scaled", "scaled_persistent"], [16, 32, 64, 128], [64, 128, 256], [128, 256], [4, 8], [3, 4, 6], [1, 2]),
 ]
 
 
 def suits(tiling: Tiling, product: str, shape: Shape) -> bool:
     kind, m, n, k, warps, stages, heights = tiling
+    if kind == "scaled_vectors":
+        return _suits_vectors(tiling, product, shape)
     is_fp8, rows = shape["weights"] == "fp8_block", local_slots(shape) / shape["experts"]
     if kind not in KINDS or (k > 128 and (is_fp8 or m > 32)):
         return False
@@ -28,7 +32,25 @@ def suits(tiling: Tiling, product: str, shape: Shape) -> bool:
     return stage * stages < SHARED_MEMORY and min(rows, 64) / 2 < m <= max(16, 4 * rows)
 
 
-def default(shape: Shape, product: str) -> Tiling:
+def _columns_of_a_warp(shape: Shape) -> int:
+    """A thread takes 16 bytes of a row."""
+    return 512 if shape["weights"] == "fp8_block" else 1024
+
+
+def _suits_vectors(tiling: Tiling, product: str, shape: Shape) -> bool:
+    picks, depth = picks_and_depth(shape, product)
+    fills_threads = picks * tiling.k == tiling.warps * _columns_of_a_warp(shape)
+    is_narrowest = tiling.warps == 1 or tiling.k == 128
+    return fills_threads and (tiling.k < 2 * depth or is_narrowest) and shape["dtype"] != "float32"
+
+
+def default_vectors(shape: Shape, product: str) -> Tiling:
+    (picks, depth), per_warp = picks_and_depth(shape, product), _columns_of_a_warp(shape)
+    k = max(128, per_warp // picks, min(4 * per_warp // picks, power_of_two_from(depth + 1) // 2))
+    return Tiling("scaled_vectors", 1, 8 if product == "up" else 4, k, picks * k // per_warp, 1)
+
+
+def default_tiles(shape: Shape, product: str) -> Tiling:
     """As for unquantised weights, a tile is about twice as high as the mean expert."""
     rows = local_slots(shape) / shape["experts"]
     if shape["dtype"] == "float32":

@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
 
 
 PRODUCTS = ("up", "down")
+VECTOR_KINDS = ("vectors", "scaled_vectors")
 _NAMES = {product: [f"{product}_{name}" for name in Tiling._fields] for product in PRODUCTS}
 PARTS = list(_NAMES.values())
 Tilings: TypeAlias = list[tuple[list[str] | list[int], ...]]
@@ -56,6 +57,11 @@ def config_of(up: Tiling, down: Tiling) -> Config:
 def grids_of(tilings: Tilings) -> list[Grid]:
     """Every tiling of the first product with every one of the second."""
     return cross(*([dict(zip(names, values, strict=True)) for values in tilings] for names in PARTS))
+
+
+def picks_and_depth(shape: Shape, product: str) -> tuple[int, int]:
+    """How many slots a program of a vector kind has room for, and the columns of their weights."""
+    return (1, shape["hidden"]) if product == "up" else (power_of_two_from(shape["topk"]), shape["width"])
 
 
 def local_slots(shape: Shape) -> float:

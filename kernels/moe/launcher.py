@@ -1,18 +1,14 @@
 """Launches the kernels of the experts, as a config says. There is at least one token."""
 
-from typing import Any
-
 import torch
 
-from tiletune.compat.direct_launch import launcher_for
-from tiletune.core.sizes import ceil_div, power_of_two_from
-from tiletune.core.spaces.moe_tilings import UNQUANTISED, Tiling, tiling_of
+from tiletune.core.spaces.moe_tilings import UNQUANTISED, VECTOR_KINDS, Tiling, tiling_of
 from tiletune.core.values import Config
-from tiletune.kernels.moe.grouped import Epilogue, first_operands, in_halves, launch_grouped, with_strides
+from tiletune.kernels.moe.grouped import Epilogue, first_operands, launch_grouped, with_strides
 from tiletune.kernels.moe.grouping import launch_sum, local_ids, sort_slots
-from tiletune.kernels.moe.quantised.launcher import launch_products
+from tiletune.kernels.moe.quantised.launcher import Prepared, launch_first, launch_second
 from tiletune.kernels.moe.request import Request
-from tiletune.kernels.moe.vectors import first_by_slot, second_by_token
+from tiletune.kernels.moe.vector_launcher import launch_by_slot, launch_by_token
 from tiletune.kernels.routing.outputs import Outputs
 
 
@@ -21,44 +17,28 @@ def launch_experts(config: Config, request: Request, out: torch.Tensor | None = 
     up, down = tiling_of(config, "up"), tiling_of(config, "down")
     out = request.x.new_empty(request.x.shape) if out is None else out
     ids, gates = local_ids(request), request.topk_weights.contiguous()
-    order = None if up.kind == down.kind == "vectors" else sort_slots(gates, ids, len(request.w1))
+    by_slot, by_token = up.kind in VECTOR_KINDS, down.kind in VECTOR_KINDS
+    order = None if by_slot and by_token else sort_slots(gates, ids, len(request.w1))
     picks = ids, gates, None if order is None else order.positions
-    w2, b2 = request.w2[:, None], with_strides(None if request.b2 is None else request.b2[:, None])
-    summed = ids, None if request.weights_on_input else gates, picks[2]
-    if order is not None and request.weights != UNQUANTISED:
-        launch_sum(launch_products(up, down, request, order), b2, summed, request.scale, out)
-        return out
-    if order is None or up.kind == "vectors":
-        values = _first_by_slot(up, request, picks)
-    else:
+    b2 = with_strides(None if request.b2 is None else request.b2[:, None])
+    values: torch.Tensor | Prepared
+    if order is None or by_slot:
+        values = launch_by_slot(up, request, picks)
+    elif request.weights == UNQUANTISED:
         values = _first_grouped(up, request, order)
-    if order is None or down.kind == "vectors":
-        (tokens, topk), (experts, hidden, width) = ids.shape, request.w2.shape
-        launcher_for(out.device)(
-            second_by_token,
-            tokens * ceil_div(hidden, down.n),
-            (values, with_strides(w2), b2, picks, request.scale, with_strides(out), width, hidden, experts, topk),
-            (down.n, down.k, power_of_two_from(topk), request.weights_on_input),
-            down.warps,
-        )
     else:
-        launch_sum(launch_grouped(down, values, None, w2, order, Epilogue()), b2, summed, request.scale, out)
+        values = launch_first(up, request, order, may_prepare=not by_token)
+    if order is None or by_token:
+        assert not isinstance(values, Prepared)
+        launch_by_token(down, request, values, b2, picks, out)
+        return out
+    if request.weights == UNQUANTISED:
+        assert not isinstance(values, Prepared)
+        rows = launch_grouped(down, values, None, request.w2[:, None], order, Epilogue())
+    else:
+        rows = launch_second(down, request, values, order)
+    launch_sum(rows, b2, (ids, None if request.weights_on_input else gates, order.positions), request.scale, out)
     return out
-
-
-def _first_by_slot(tiling: Tiling, request: Request, picks: tuple[Any, ...]) -> torch.Tensor:
-    x, halves, (experts, hidden, width) = request.x, request.halves(), request.w2.shape
-    slots, topk = picks[0].numel(), picks[0].shape[1]
-    values = x.new_empty(slots, width)
-    operands = with_strides(x), *(with_strides(in_halves(each, request)) for each in (request.w1, request.b1))
-    launcher_for(x.device)(
-        first_by_slot,
-        slots * ceil_div(width, tiling.n // halves),
-        (*operands, picks, (request.alpha, request.limit), values, width, hidden, experts, topk),
-        (tiling.n, tiling.k, tiling.stages, halves, request.activation, request.weights_on_input),
-        tiling.warps,
-    )
-    return values
 
 
 def _first_grouped(tiling: Tiling, request: Request, order: Outputs) -> torch.Tensor:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.moe.activations import activate
-from tiletune.kernels.shared.floats import round_to
+from tiletune.kernels.shared.floats import round_to, widen
 from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
 
 # A thread's columns, which it sums in its registers.
@@ -16,26 +16,59 @@ _RUN = tl.constexpr(8)
 
 
 @triton.jit
-def _position(picks: tl.tuple, slots: tl.tensor, valid: tl.tensor) -> tl.tensor:
+def position_of(picks: tl.tuple, slots: tl.tensor, valid: tl.tensor) -> tl.tensor:
     if picks[2] is not None:
         slots = tl.load(picks[2] + slots, mask=valid, other=0)
     return slots.to(tl.int64)
 
 
 @triton.jit
-def _widen(values: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    if ARCH > 0 and values.dtype == tl.bfloat16:
-        # Triton's own conversion takes three instructions for a pair, and instructions are nearly as scarce as bytes.
-        PROGRAM: tl.constexpr = "{ .reg .b32 p; mov.b32 p, $2; shl.b32 $0, p, 16; and.b32 $1, p, 0xffff0000; }"
-        values = tl.inline_asm_elementwise(PROGRAM, "=r,=r,r", [values], tl.float32, is_pure=True, pack=2)
-    return values.to(tl.float32)
+def _partial_sums(factors: tl.tensor, inputs: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Over runs of the last dimension."""
+    terms = widen(factors, ARCH) * widen(inputs, ARCH)
+    return tl.sum(terms.reshape(terms.shape[:-1] + (terms.shape[-1] // _RUN, _RUN)), axis=-1)  # noqa: RUF005
 
 
 @triton.jit
-def _partial_sums(factors: tl.tensor, inputs: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """Over runs of the last dimension."""
-    terms = _widen(factors, ARCH) * _widen(inputs, ARCH)
-    return tl.sum(terms.reshape(terms.shape[:-1] + (terms.shape[-1] // _RUN, _RUN)), axis=-1)  # noqa: RUF005
+def store_activated(
+    sums: tl.tensor,
+    place: tl.tuple,
+    bias: tl.tuple,
+    picks: tl.tuple,
+    numbers: tl.tuple,
+    result_ptr: tl.tensor,
+    width: tl.tensor,
+    HALVES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    WEIGHTS_INPUT: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """The halves alternate in `sums`. `place` is their slot, their expert and their first row in a half."""
+    N: tl.constexpr = sums.shape[0]
+    slot, expert, first = place
+    if WEIGHTS_INPUT:
+        sums *= tl.load(picks[1] + slot).to(tl.float32)
+    if bias[0] is not None:
+        lanes = tl.arange(0, N)
+        halves, rows = (lanes % HALVES).to(tl.int64), (first + lanes // HALVES).to(tl.int64)
+        places = expert * bias[1][0] + halves * bias[1][1] + rows * bias[1][2]
+        sums += tl.load(bias[0] + places, rows < width, other=0).to(tl.float32)
+    if HALVES == 2:
+        gate, up = tl.split(sums.reshape(N // 2, 2))
+        values = activate(gate, up, numbers, ACTIVATION)
+    else:
+        values = activate(None, sums, numbers, ACTIVATION)
+    columns = first + tl.arange(0, N // HALVES)
+    values = round_to(values, result_ptr.dtype.element_ty, ARCH)
+    tl.store(result_ptr + position_of(picks, slot, True) * width + columns, values, columns < width)
+
+
+@triton.jit
+def store_token(
+    sums: tl.tensor, out: tl.tuple, token: tl.tensor, rows: tl.tensor, hidden: tl.tensor, ARCH: tl.constexpr
+) -> None:
+    result = round_to(sums, out[0].dtype.element_ty, ARCH)
+    tl.store(out[0] + token.to(tl.int64) * out[1][0] + rows * out[1][1], result, rows < hidden)
 
 
 @triton.jit(do_not_specialize=["experts", "topk"])
@@ -75,20 +108,8 @@ def first_by_slot(
             inside = (rows < width)[:, None] & (columns < hidden)
             factors = tl.load(row_ptrs + columns * strides[3], inside, other=0, eviction_policy="evict_first")
             partial += _partial_sums(factors, tl.load(x_ptr + columns * x[1][1], columns < hidden, other=0), ARCH)
-        sums = tl.sum(partial, axis=1)
-        if WEIGHTS_INPUT:
-            sums *= tl.load(picks[1] + slot).to(tl.float32)
-        if bias[0] is not None:
-            places = expert * bias[1][0] + halves * bias[1][1] + rows * bias[1][2]
-            sums += tl.load(bias[0] + places, rows < width, other=0).to(tl.float32)
-        if HALVES == 2:
-            gate, up = tl.split(sums.reshape(N // 2, 2))
-            values = activate(gate, up, numbers, ACTIVATION)
-        else:
-            values = activate(None, sums, numbers, ACTIVATION)
-        columns = first + tl.arange(0, N // HALVES)
-        values = round_to(values, result_ptr.dtype.element_ty, ARCH)
-        tl.store(result_ptr + _position(picks, slot, True) * width + columns, values, columns < width)
+        sums, place = tl.sum(partial, axis=1), (slot, expert, first)
+        store_activated(sums, place, bias, picks, numbers, result_ptr, width, HALVES, ACTIVATION, WEIGHTS_INPUT, ARCH)
 
 
 @triton.jit
@@ -133,7 +154,7 @@ def second_by_token(
     factors = _picked_factors(row_ptrs, wanted[:, :, None], columns, strides[3], width)
     await_earlier_kernels(ARCH)
 
-    value_ptrs = (values_ptr + _position(picks, slots, valid) * width)[:, None, None]
+    value_ptrs = (values_ptr + position_of(picks, slots, valid) * width)[:, None, None]
     gates = valid if WEIGHTS_INPUT else tl.load(picks[1] + slots, valid, other=0)
     gates = gates.to(tl.float32)[:, None]
     partial = _partial_sums(factors, tl.load(value_ptrs + columns, valid[:, None, None] & (columns < width), 0), ARCH)
@@ -146,5 +167,4 @@ def second_by_token(
     if bias[0] is not None:
         biases = tl.load(bias[0] + ids[:, None] * bias[1][0] + rows[None, :] * bias[1][2], wanted, other=0)
         sums += tl.sum(biases.to(tl.float32) * gates, axis=0)
-    result = round_to(sums * scale, out[0].dtype.element_ty, ARCH)
-    tl.store(out[0] + token.to(tl.int64) * out[1][0] + rows * out[1][1], result, rows < hidden)
+    store_token(sums * scale, out, token, rows, hidden, ARCH)

@@ -119,3 +119,12 @@ def narrow_pairs(low: tl.tensor, high: tl.tensor, FORMAT: tl.constexpr, ARCH: tl
         PAIR: tl.constexpr = tl.int64 if BITS == 32 else tl.int32 if BITS == 16 else tl.int16
         pairs = first.to(PAIR) | (second.to(PAIR) << BITS)
     return pairs
+
+
+@triton.jit
+def widen(values: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    if ARCH > 0 and values.dtype == tl.bfloat16:
+        # Triton's own conversion takes three instructions for a pair, and instructions are nearly as scarce as bytes.
+        PROGRAM: tl.constexpr = "{ .reg .b32 p; mov.b32 p, $2; shl.b32 $0, p, 16; and.b32 $1, p, 0xffff0000; }"
+        values = tl.inline_asm_elementwise(PROGRAM, "=r,=r,r", [values], tl.float32, is_pure=True, pack=2)
+    return values.to(tl.float32)

@@ -17,6 +17,7 @@ from tiletune.kernels.moe.quantised.reference import dequantise_fp8, dequantise_
 from tiletune.kernels.moe.quantised.sums import fp8_product
 from tiletune.kernels.moe.request import checked_request
 from tiletune.kernels.moe.tuning import MOE
+from tiletune.kernels.moe.vector_launcher import launch_by_token
 from tiletune.tuner.checking.outputs import find_difference
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -25,6 +26,7 @@ LOW = Tiling("scaled", 16, 64, 128, 4, 3)
 WIDE = Tiling("scaled", 64, 256, 128, 8, 3, 2)
 DEEP = Tiling("scaled", 32, 128, 256, 4, 3, 2)
 PERSISTENT = Tiling("scaled_persistent", 64, 128, 128, 4, 3)
+VECTORS = Tiling("scaled_vectors", 1, 16, 128, 4, 1)
 CODES = [sign * magnitude for sign in (1, -1) for magnitude in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 POWERS = [math.ldexp(1, byte - 127) for byte in range(255)] + [math.nan]
 
@@ -94,6 +96,28 @@ def test_fp8_is_decoded_exactly_for_every_code(device):
     torch.testing.assert_close(scaled, expected * (2 + 6 * (torch.arange(256, device=device) > 127)), equal_nan=True)
 
 
+def second_product_of_vectors(device, weights, values, w2, w2_scale):
+    """`values` has a row of 32 for each token, and the one expert has 256 rows."""
+    _, request = drawn(device, weights, tokens=len(values), hidden=256, width=32, experts=1, topk=1, dtype="float32")
+    picks = request.topk_ids, torch.ones_like(request.topk_weights), None
+    request, out = request._replace(w2=w2[None], w2_scale=w2_scale[None]), torch.empty_like(request.x)
+    launch_by_token(VECTORS._replace(n=256), request, values, (None, None), picks, out)
+    return out
+
+
+def test_vectors_decode_every_code_and_scale_exactly(device):
+    exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
+    codes = (torch.arange(256, device=device)[:, None] + torch.arange(32, device=device)) % 16
+    packed, exponents = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), torch.arange(256, device=device).byte()[:, None]
+    found = second_product_of_vectors(device, "mxfp4", torch.eye(32, device=device), packed, exponents)
+    torch.testing.assert_close(found.T, dequantise_mxfp4(packed, exponents), **exactly)
+
+    stored = exponents.repeat(1, 32).view(torch.float8_e4m3fn)
+    values, scales = torch.eye(32, device=device)[:1] * 448, torch.ones(8, 1, device=device)
+    found = second_product_of_vectors(device, "fp8_block", values, stored, scales)
+    torch.testing.assert_close(found[0], stored[:, 0].float() * 448, **exactly)
+
+
 def test_each_half_of_the_rows_begins_a_block_of_its_own():
     found = dequantise_fp8(torch.ones(2 * 40, 33).to(torch.float8_e4m3fn), torch.arange(8.0).view(4, 2), 32, 2)
     assert found[[0, 31, 32, 39, 40, 71, 72, 79]][:, [31, 32]].flatten().tolist() == [
@@ -110,10 +134,15 @@ def test_activations_are_quantised_by_token_and_run_with_the_references_bits(dev
     found = values.float() * scales.T.repeat_interleave(128, 1)
     assert (length, found[:, 300:].any().item()) == (384, False)
     assert torch.equal(found[:, :300], through_fp8(x, 128, power_of_two))
+    # Few bits put many quotients on or beside a tie, where a division that is nearly right rounds the other way.
+    coarse = (torch.randn(64, 128, device=device) * 2).bfloat16()
+    values, _, scales = launcher.prepare(coarse, request._replace(power_of_two_scales=power_of_two))
+    assert torch.equal(values.float() * scales.T, through_fp8(coarse.float(), 128, power_of_two))
     # Ties go to the even neighbour.
     assert found[2, :4].tolist() == ([-1280, 52, 56, 0] if power_of_two else [-1344, 48, 60, 0])
 
 
+FEW = {"tokens": 2, "activation": "gpt_oss"}
 LAYERS = {
     "fp8-low": ("fp8_block", LOW, LOW, {"hidden": 256, "local_share": 0.5}, {}),
     "fp8-wide": ("fp8_block", WIDE, PERSISTENT, {"tokens": 70, "width": 256}, {"power_of_two_scales": True}),
@@ -121,6 +150,12 @@ LAYERS = {
     "fp8-ragged": ("fp8_block", WIDE, LOW, {"hidden": 136, "width": 200, "dtype": "float32"}, {}),
     "fp8-paired": ("fp8_block", WIDE, LOW, {"hidden": 32, "width": 160, "activation": "gpt_oss"}, {}),
     "fp8-ungated": ("fp8_block", WIDE, LOW, {"width": 384, "activation": "relu2"}, {}),
+    "fp8-vectors": ("fp8_block", VECTORS, VECTORS, {"tokens": 2, "hidden": 256, "topk": 3, "experts": 3}, {}),
+    "fp8-vectors-ragged": ("fp8_block", VECTORS, LOW, {"tokens": 1, "hidden": 136, "width": 200}, {}),
+    "fp8-wide-vectors": ("fp8_block", WIDE, VECTORS, {"tokens": 1, "width": 192}, {"power_of_two_scales": True}),
+    "fp8-vectors-paired": ("fp8_block", VECTORS, VECTORS, FEW | {"hidden": 32, "width": 160}, {}),
+    "mxfp4-vectors": ("mxfp4", VECTORS, VECTORS, FEW | {"hidden": 160, "width": 160, "local_share": 0.5}, {}),
+    "mxfp4-vectors-low": ("mxfp4", VECTORS, LOW, {"tokens": 1, "width": 32, "dtype": "float32"}, {}),
     "mxfp4-low": ("mxfp4", LOW, DEEP, {"hidden": 160, "width": 96, "activation": "gpt_oss"}, {}),
     "mxfp4-wide": ("mxfp4", WIDE, WIDE, {"tokens": 70, "hidden": 96, "width": 160, "activation": "gpt_oss"}, {}),
     "mxfp4-halves": ("mxfp4", DEEP, LOW, {"hidden": 288, "width": 32, "dtype": "float16"}, {"scale": 0.5}),

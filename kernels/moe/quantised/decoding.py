@@ -1,4 +1,4 @@
-"""Device functions that turn scale bytes and MXFP4 codes into floats.
+"""Device functions that turn scale bytes, fp8 and MXFP4 codes into floats.
 
 A thread of the matrix unit needs pairs of columns that lie 8 apart, but reads a block's 16 bytes fastest as one piece.
 So each run of 128 decoded columns is left in the order in which the threads hold them, and the other operand is put
@@ -8,12 +8,20 @@ into that order. Column 32c + 8w + 4e + i comes to stand at 32w + 8i + 2c + e.
 import triton
 import triton.language as tl
 
+from tiletune.kernels.shared.floats import widen_pairs
+
+DECODED_EXPONENT = tl.constexpr(-126)
 _FIRST_WITH_BF16 = tl.constexpr(80)
 _NEGATIVE_ZEROS = "mov.b32 z, 0x80008000;"
 # Two products, because 2^126 times the scale may not be finite. Adding -0 keeps a zero's sign.
 _SCALE_PAIRS = tl.constexpr(
     f"{{ .reg .b32 z, c, t; {_NEGATIVE_ZEROS} mov.b32 c, 0x7e807e80;"
     " fma.rn.bf16x2 t, $2, c, z; fma.rn.bf16x2 t, t, $3, z; mov.b32 {$0, $1}, t; }"
+)
+_WIDEN_FOUR = tl.constexpr(
+    "{ .reg .b16 a, b, l, h; .reg .b32 p; mov.b32 {a, b}, $4;"
+    " cvt.rn.f16x2.e4m3x2 p, a; mov.b32 {l, h}, p; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h;"
+    " cvt.rn.f16x2.e4m3x2 p, b; mov.b32 {l, h}, p; cvt.f32.f16 $2, l; cvt.f32.f16 $3, h; }"
 )
 
 
@@ -33,7 +41,19 @@ def scale_of(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pairs(words: tl.tensor) -> tl.tensor:
+def widen_fp8(values: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """To fp32, from e4m3 or its bits."""
+    if ARCH == 0:  # The interpreter converts fp8 wrongly.
+        values = widen_pairs(values.to(tl.uint8, bitcast=True), "float8_e4m3fn", ARCH)[0]
+    else:
+        # If it were pure, Triton would reorder the bytes before it, and not the registers after it.
+        bits = values.to(tl.uint8, bitcast=True)
+        values = tl.inline_asm_elementwise(_WIDEN_FOUR, "=r,=r,=r,=r,r", [bits], tl.float32, is_pure=False, pack=4)
+    return values
+
+
+@triton.jit
+def mxfp4_pairs(words: tl.tensor) -> tl.tensor:
     """[..., 2, 2] for i from 0 to 3: nibbles i and i + 4 as two bf16, each 2^-126 of its value."""
     # One multiplication puts a nibble both at the exponent's foot and under the sign.
     upper = words >> 8
@@ -47,7 +67,7 @@ def decode_mxfp4(words: tl.tensor, exponents: tl.tensor, ARCH: tl.constexpr) -> 
     """From int32 [N, K / 8] and bytes [N, K / 32] to exact values [N, K], in the order that the module describes."""
     N: tl.constexpr = words.shape[0]
     RUNS: tl.constexpr = words.shape[1] // 16
-    pairs = _pairs(words.reshape(N, RUNS, 4, 4)).reshape(N, RUNS, 4, 16)
+    pairs = mxfp4_pairs(words.reshape(N, RUNS, 4, 4)).reshape(N, RUNS, 4, 16)
     scales = _exponent_bits(exponents).reshape(N, RUNS, 4, 1)
     if ARCH >= _FIRST_WITH_BF16:
         low, high = tl.inline_asm_elementwise(

@@ -32,6 +32,14 @@ def checked_weights(name: str, stored: torch.Tensor, weights: str, device: torch
     return stored
 
 
+def as_read(stored: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views in the dtypes that the kernels take: MXFP4 codes as 32-bit words, and exponents as bytes."""
+    return (
+        stored.view(torch.uint8).view(torch.int32) if stored.dtype in _PACKED else stored,
+        scales.view(torch.uint8) if scales.dtype in EXPONENTS else scales,
+    )
+
+
 def scale_shapes(sizes: tuple[int, int, int], halves: int, interleaved: bool, block: int) -> list[tuple[int, int, int]]:
     """Of both fp8 weights. `sizes` is the experts, hidden size and width. Each half of w1 has blocks of its own."""
     experts, hidden, width = sizes

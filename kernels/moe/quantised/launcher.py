@@ -10,7 +10,7 @@ from tiletune.compat.environment import interpreting
 from tiletune.core.sizes import ceil_div
 from tiletune.core.spaces.moe_tilings import Tiling
 from tiletune.kernels.moe.grouped import Epilogue, allocate, device_facts, first_operands, with_strides
-from tiletune.kernels.moe.quantised.formats import EXPONENTS
+from tiletune.kernels.moe.quantised.formats import as_read
 from tiletune.kernels.moe.quantised.product import quantised_product
 from tiletune.kernels.moe.quantised.runs import prepare_rows
 from tiletune.kernels.moe.request import Request
@@ -42,15 +42,18 @@ def lacking_hardware(weights: str, device: torch.device) -> str | None:
     return None
 
 
-def launch_products(up: Tiling, down: Tiling, request: Request, order: Outputs) -> torch.Tensor:
-    """Gives the second product's row for each position."""
-    assert request.w1_scale is not None and request.w2_scale is not None
+def launch_first(tiling: Tiling, request: Request, order: Outputs, may_prepare: bool) -> torch.Tensor | Prepared:
+    """Gives a row for each position. They are prepared for the second product if a tile holds whole runs."""
+    assert request.w1_scale is not None
     # Alternating rows stay together, since they share their blocks of fp8 scales.
     (w1, w1_scale), epilogue = first_operands(request, order, request.interleaved, request.w1, request.w1_scale)
-    values = _launch(up, request, prepare(request.x, request), (w1, w1_scale), order, epilogue)
-    if not isinstance(values, Prepared):
-        values = prepare(values, request)
-    rows = _launch(down, request, values, (request.w2[:, None], request.w2_scale[:, None]), order, Epilogue())
+    return _launch(tiling, request, prepare(request.x, request), (w1, w1_scale), order, epilogue, may_prepare)
+
+
+def launch_second(tiling: Tiling, request: Request, values: torch.Tensor | Prepared, order: Outputs) -> torch.Tensor:
+    assert request.w2_scale is not None
+    left = values if isinstance(values, Prepared) else prepare(values, request)
+    rows = _launch(tiling, request, left, (request.w2[:, None], request.w2_scale[:, None]), order, Epilogue(), False)
     assert not isinstance(rows, Prepared)
     return rows
 
@@ -88,18 +91,15 @@ def _launch(
     stored: tuple[torch.Tensor, torch.Tensor],
     order: Outputs,
     epilogue: Epilogue,
+    may_prepare: bool,
 ) -> torch.Tensor | Prepared:
     """`stored` is weights and scales, as [experts, halves, rows, columns]. A first product has an activation."""
-    (weights, scales), x, run = stored, request.x, _run_of(request)
+    (weights, scales), x, run = as_read(*stored), request.x, _run_of(request)
     is_first, is_fp8, is_persistent = epilogue.activation != "none", left.scales is not None, tiling.kind != "scaled"
     (experts, halves, rows, _), slots, (_, hidden, width) = weights.shape, len(order.slots), request.sizes()
     m, n, k = tiling.m, tiling.n, run if is_fp8 else tiling.k
     depth, columns, tile_columns = (hidden, width, n // request.halves()) if is_first else (width, hidden, n)
     tma, pieces = has_tma(x.device) and x.itemsize == 2, 2 if is_fp8 and n == 256 else 1
-    if not is_fp8:
-        weights = weights.view(torch.uint8).view(torch.int32)
-    if scales.dtype in EXPONENTS:
-        scales = scales.view(torch.uint8)
 
     source, load, prepared = weights, None, None
     if tma and (strides := outer_strides(weights, weights.shape, weights.stride())):
@@ -109,7 +109,7 @@ def _launch(
     if tma and not is_first and m >= 64:
         load = TensorDescriptor(left.values, list(left.values.shape), [left.length, 1], [m, k])
     store_width = tile_columns // 2 if tile_columns > 16 * tiling.warps else tile_columns
-    if is_first and tile_columns >= run:
+    if may_prepare and tile_columns >= run:
         result, store, prepared = x, None, _allocate_prepared(slots, columns, request)
     else:
         result, store = allocate(x, slots, columns, m, store_width, tma and is_persistent)

@@ -8,8 +8,31 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.moe.quantised.decoding import in_decoded_order
-from tiletune.kernels.shared.floats import narrow
+from tiletune.kernels.shared.floats import narrow, widen
 from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
+
+
+@triton.jit
+def scale_for(largest: tl.tensor, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
+    """Of runs with these largest magnitudes."""
+    scales = tl.div_rn(tl.maximum(largest, 1e-10), 448.0)
+    if POWER_OF_TWO:
+        scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return scales
+
+
+@triton.jit
+def quantised(values: tl.tensor, scales: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """As the bits of e4m3."""
+    # Triton's own division is approximate, and would round some values to the other neighbour.
+    if ARCH == 0:  # The interpreter's fma rounds twice.
+        quotients = tl.div_rn(values, scales)
+    else:
+        # One correction with the exact remainder rounds as that division does, in a quarter of its instructions.
+        inverses = tl.div_rn(1.0, scales)
+        rough = values * inverses
+        quotients = tl.fma(tl.fma(rough, scales, values * -1.0), inverses * -1.0, rough)
+    return narrow(quotients, "float8_e4m3fn", ARCH)
 
 
 @triton.jit
@@ -31,15 +54,12 @@ def store_runs(
     if prepared[2] is None:
         values = in_decoded_order(values)
     else:
-        runs = values.to(tl.float32).reshape(M, N // RUN, RUN)
-        # Triton's own division is approximate, and would round some values to the other neighbour.
-        scales = tl.div_rn(tl.maximum(tl.max(tl.abs(runs), axis=2), 1e-10), 448.0)
-        if POWER_OF_TWO:
-            scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+        runs = widen(values, ARCH).reshape(M, N // RUN, RUN)
+        scales = scale_for(tl.max(tl.abs(runs), axis=2), POWER_OF_TWO)
         starts = column + tl.arange(0, N // RUN)[None, :] * RUN
         places = (starts // RUN).to(tl.int64) * prepared[3] + rows
         tl.store(prepared[2] + places, scales, (lanes < count) & (starts < prepared[1]))
-        bits = narrow(tl.div_rn(runs, scales[:, :, None]).reshape(M, N), "float8_e4m3fn", ARCH)
+        bits = quantised(runs, scales[:, :, None], ARCH).reshape(M, N)
         values = bits.to(prepared[0].dtype.element_ty, bitcast=True)
     tl.store(prepared[0] + rows * prepared[1] + columns, values, (lanes < count) & (columns < prepared[1]))
 

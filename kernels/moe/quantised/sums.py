@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.blocksparse.tiles import no_sums, upright
-from tiletune.kernels.moe.quantised.decoding import decode_mxfp4, scale_of
-from tiletune.kernels.shared.floats import widen_pairs
+from tiletune.kernels.moe.quantised.decoding import decode_mxfp4, scale_of, widen_fp8
 from tiletune.kernels.shared.tile_io import POINTER
 
 
@@ -68,9 +67,8 @@ def _stored(
 
 @triton.jit
 def fp8_product(first: tl.tensor, second: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    if ARCH == 0:  # The interpreter converts fp8 wrongly.
-        first = widen_pairs(first.to(tl.uint8, bitcast=True), "float8_e4m3fn", ARCH)[0]
-        second = widen_pairs(second.to(tl.uint8, bitcast=True), "float8_e4m3fn", ARCH)[0]
+    if ARCH == 0:
+        first, second = widen_fp8(first, ARCH), widen_fp8(second, ARCH)
     return tl.dot(first, tl.trans(second))
 
 
