@@ -129,12 +129,12 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         # A method is quicker to make and to call than a partial.
-        return MethodType(self._tiletune_launch, grid)
+        return MethodType(self.dispatcher.launch, grid)
 
     def run(self, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         if warmup:
             return self.dispatcher.resolve(args, kwargs, grid, warmup)
-        return self._tiletune_launch(grid, *args, **kwargs)
+        return self.dispatcher.launch(grid, *args, **kwargs)
 
     def warmup(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Compiles the served config alone."""
@@ -149,7 +149,7 @@ class ServingAutotuner(Autotuner):  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         dispatcher, declared = self.dispatcher, self.declaration
-        fields = {name: value for name, value in vars(self).items() if name not in ("dispatcher", "_tiletune_launch")}
+        fields = {name: value for name, value in vars(self).items() if name != "dispatcher"}
         fields |= {"fn": dispatcher.inner, "configs": self.configs, "cache": self.cache}
         fields |= {name: getattr(dispatcher.pruning, name) for name in ("early_config_prune", "perf_model")}
         if hasattr(dispatcher, "last"):
@@ -229,7 +229,7 @@ def _attach(autotuner: Any, fields: dict[str, Any]) -> None:
     dispatcher.use_cache(fields.pop("cache"))
     if (config := fields.pop("best_config", None)) is not None:
         dispatcher.last = LastLaunch(config, is_untuned=False)
-    autotuner.__dict__ = fields | {"dispatcher": dispatcher, "_tiletune_launch": dispatcher.launch}
+    autotuner.__dict__ = fields | {"dispatcher": dispatcher}
 
 
 @functools.cache

@@ -65,7 +65,7 @@ class MissDescriber:
         def key(*args: Any, **kwargs: Any) -> Hashable:
             return keys.of_launch(*args, **kwargs), self._layout_of((*args, *kwargs.values()))
 
-        return keys._replace(of_launch=key, of_bucket=lambda key: None)
+        return KeyFunctions(key, lambda key: None, keys.ranged_values)
 
     def _layout_of(self, values: tuple[Any, ...]) -> Hashable:
         frame = launching_frame()

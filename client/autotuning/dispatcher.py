@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from tiletune.client import hooks, resolver
-from tiletune.client.autotuning.calls import call_with
 from tiletune.client.autotuning.config_cache import ConfigCache
 from tiletune.client.autotuning.described_misses import MissDescriber
 from tiletune.client.autotuning.first_launches import would_be_timed
 from tiletune.client.autotuning.kernel import AutotunedKernel
 from tiletune.client.autotuning.keys import KeyFunctions, Keys
 from tiletune.client.autotuning.launch import Launch
+from tiletune.client.autotuning.launcher import Launcher, names_of
 from tiletune.client.autotuning.plans import LastLaunch, Outcome, Plan, SettledBucket, fields_of, is_settled
 from tiletune.client.autotuning.pruning import Pruning
 from tiletune.client.autotuning.untuned import warn_of_faulty_entry, warn_of_saved_default
@@ -22,9 +22,9 @@ from tiletune.client.fallbacks import has_fault_on
 from tiletune.client.winners.launch_counter import counted
 from tiletune.compat.autotuner import AutotunerError, load, tritons_key
 from tiletune.compat.dynamo import untraced
-from tiletune.compat.errors import is_refusal
 
 _MOST_OUTCOMES = 32
+_NO_KEYS = KeyFunctions(lambda *args, **kwargs: None, lambda key: None, lambda key: None)
 
 
 class Dispatcher:
@@ -32,6 +32,8 @@ class Dispatcher:
 
     declaration: AutotunedKernel
     last: LastLaunch
+    launch: Callable[..., Any]
+    """It takes the grid and then the launch's arguments. `Launcher` writes it."""
 
     def __init__(self, autotuner: Any, inner: Any, configs: list[Any], pruning: Pruning, is_subclass: bool) -> None:
         self.autotuner, self.inner, self.configs, self.pruning = autotuner, inner, configs, pruning
@@ -49,34 +51,13 @@ class Dispatcher:
         self.forget()
 
     def forget(self) -> None:
-        self._key: Callable[..., Hashable] = lambda *args, **kwargs: None
-        self._bucket_key: Callable[[Any], Hashable] = lambda key: None
-        self._ranged_values: Callable[[Any], Hashable] = lambda key: None
         self._keys = Keys()
+        self._use_keys(_NO_KEYS)
 
-    def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            key = self._key(*args, **kwargs) if kwargs else self._key(*args)
-            plans = resolver.current_resolver.plans
-            plan = plans.get(key) or self._settled(plans, key, grid, args, kwargs)
-            config, options, call, at, fields, count, last = plan
-            if self.configs[at].__dict__ != fields:  # The list or the config was edited in place.
-                raise LookupError
-        except (LookupError, TypeError, AttributeError):
-            pass
-        else:
-            self.last = last
-            count[0] += 1
-            if config.pre_hook is not None:
-                config.pre_hook({**self._by_name(args), **kwargs, **options, "grid": grid})
-            try:
-                if kwargs:
-                    return self.inner.run(*args, **options, **kwargs, grid=grid)
-                return call(self.inner, grid, args)
-            except Exception as error:  # Arguments that are no keys can call for another binary.
-                if not is_refusal(error):
-                    raise
-        return self.resolve(args, kwargs, grid, False)
+    def learn(self, args: tuple[Any, ...], kwargs: dict[str, Any], options: dict[str, Any]) -> None:
+        """Makes later hits like this one quicker."""
+        self.launcher.lessons_left = max(0, self.launcher.lessons_left - 1)
+        untraced(Dispatcher._spell_out)(self, len(args), kwargs, options)
 
     def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool) -> Any:
         """Looks the config up and launches it. After a graph break, Dynamo would compile each function of that."""
@@ -100,7 +81,7 @@ class Dispatcher:
         def prepare(candidate: Candidate) -> Callable[[], None]:
             each = launch.config_of(candidate).config
             if each.pre_hook is not None:
-                each.pre_hook(self._by_name(args) | kwargs | each.all_kwargs())
+                each.pre_hook(self.by_name(args) | kwargs | each.all_kwargs())
             return lambda: load(self.inner.run(*args, **kwargs | {"warmup": True}, **each.all_kwargs()))
 
         if launch.config_of(current.launch_first(launch.candidates(current), prepare)[0]).config == config:
@@ -113,7 +94,10 @@ class Dispatcher:
         self.declaration.workload, self.selector = workload, None
         self.forget()
 
-    def _settled(self, plans: Any, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+    def by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        return dict(zip(self.autotuner.arg_names, args))  # noqa: B905  The keyword would double its time.
+
+    def settled(self, plans: Any, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
         """The plan of a new key whose bucket is settled. Raises `LookupError` for any other."""
         plan, outcomes, seen = plans[self._bucket_key(key)]
         if plan is None:
@@ -130,7 +114,7 @@ class Dispatcher:
         """Does what is due for each unrounded key: the pruning, the reset, and a subclass's entry in the cache."""
         pruning, pruned = self.pruning, []
         if outcomes[0].pruned:
-            pruned = pruning.early(positional := self._by_name(args), kwargs)
+            pruned = pruning.early(positional := self.by_name(args), kwargs)
             if pruning.perf_model and pruning.has_model and len(pruned) > 1:
                 pruned += pruning.modelled(pruned, positional, kwargs)
         for outcome in outcomes:
@@ -140,7 +124,7 @@ class Dispatcher:
             raise LookupError
         if seen is not None and (values := self._ranged_values(key)) not in seen:
             if outcome.resets and not is_capturing():
-                self._reset(self._by_name(args) | kwargs, config)
+                self._reset(self.by_name(args) | kwargs, config)
             seen.add(values)
         if self._is_subclass:
             self._show(args, kwargs, outcome.plan[-1])
@@ -156,7 +140,7 @@ class Dispatcher:
             observed = self._new_launch(args, kwargs) if asked else launch
             observed.is_carried_out = not asked
             observer.launching(observed)
-        named = self._by_name(args) | kwargs
+        named = self.by_name(args) | kwargs
 
         def prepare(candidate: Candidate) -> Callable[[], Any]:
             nonlocal must_reset
@@ -231,16 +215,28 @@ class Dispatcher:
     ) -> None:
         keys, config = self._keys.functions_for(launch.kernel, launch.arguments), last.config
         keys = self.describer.with_layout(keys) if self.describer.is_following else keys
-        self._key, self._bucket_key, self._ranged_values = keys if self.cache is self._cache else self._with_entry(keys)
+        keys = keys if self.cache is self._cache else self._with_entry(keys)
+        if keys.of_launch is not self.key:
+            self._use_keys(keys)
         options = self._options_of(config, passed) | {"warmup": False}
         # A config that a pruning function has made goes by the list's last.
         at = next((at for at, each in enumerate(self.configs) if each is config), len(self.configs) - 1)
         count = counted(current.loader.url, candidate, launch.shape) if candidate.bucket else [0]
-        plan = config, options, call_with(options, len(launch.args)), at, fields_of(self.configs[at]), count, last
-        resolver.remember(current.plans, key := self._key(*launch.args, **passed), plan)
-        has_plain_keys = self.cache is self._cache and self._key is keys.of_launch and not self.describer.is_following
+        plan = config, options, names_of(options), (*options.values(),), at, fields_of(self.configs[at]), count, last
+        resolver.remember(current.plans, key := keys.of_launch(*launch.args, **passed), plan)
+        self._spell_out(len(launch.args), passed, options)
+        has_plain_keys = keys.source is not None and self.key is keys.of_launch
         if has_plain_keys and not self._cache.has_choices and is_settled(launch, candidate, current):
             self._settle(current.plans, keys.of_bucket(key), launch, plan)
+
+    def _use_keys(self, keys: KeyFunctions) -> None:
+        self.launcher = launcher = Launcher(self, keys)
+        self.key, self._bucket_key, self._ranged_values, _ = keys
+        self.launch = launcher.function
+
+    def _spell_out(self, positional: int, passed: dict[str, Any], options: dict[str, Any]) -> None:
+        self.launcher.learn(positional, list(passed), options)
+        self.launch = self.launcher.function
 
     def _settle(self, plans: Any, bucket: Hashable, launch: Launch, plan: Plan) -> None:
         pruning, seen, pruned = self.pruning, self._cache.first_launches.seen_beside(launch), []
@@ -259,10 +255,7 @@ class Dispatcher:
         def key(*args: Any, **kwargs: Any) -> Hashable:
             return keys.of_launch(*args, **kwargs), self._entry(args, kwargs)
 
-        return keys._replace(of_launch=key, of_bucket=lambda key: None)
-
-    def _by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
-        return dict(zip(self.autotuner.arg_names, args))  # noqa: B905  The keyword would double its time.
+        return KeyFunctions(key, lambda key: None, keys.ranged_values)
 
     def _options_of(self, config: Any, passed: dict[str, Any]) -> dict[str, Any]:
         """Leaves out Triton's default `num_ctas=1` where nothing reads it, as passing it slows a small launch."""

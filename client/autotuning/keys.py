@@ -7,7 +7,7 @@ that the kernel has been given. With an argument of a new kind it fails, or make
 import math
 import numbers
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.weak import WeakIdKeyDictionary
@@ -35,6 +35,15 @@ def identity(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else as_scalar(value)
 
 
+class KeySource(NamedTuple):
+    """What it takes to compute a launch's key inside another function."""
+
+    parameters: list[str]
+    expression: Callable[[Mapping[str, str]], str]
+    """It takes the variable that holds each parameter which was passed."""
+    scope: dict[str, Any]
+
+
 class KeyFunctions(NamedTuple):
     of_launch: Callable[..., Any]
     """It takes the launch's arguments."""
@@ -42,6 +51,8 @@ class KeyFunctions(NamedTuple):
     """It takes a launch's key, and rounds the ranged sizes in it."""
     ranged_values: Callable[[Any], Hashable]
     """Those of the ranged keys, from a launch's key."""
+    source: KeySource | None = None
+    """That of `of_launch`."""
 
 
 class Keys:
@@ -61,6 +72,9 @@ class Keys:
 
     def _write(self, kernel: AutotunedKernel, forms: list[str]) -> KeyFunctions:
         current_gpu = index_reader()
+        # A remembered config may leave `num_ctas` out, so a caller's would replace it unnoticed.
+        added = [] if "num_ctas" in kernel.parameters else ["num_ctas"]
+        parameters, axes = [*kernel.parameters, *added], kernel.own_options.axes
         scope: dict[str, Any] = {
             "_tt_own": object(),
             "_tt_own_bucket": object(),
@@ -71,26 +85,33 @@ class Keys:
             "_tt_getattr": getattr,
             "_tt_nested": nested_dtypes,
             "_tt_identity": identity,
-            "_tt_axes": list(kernel.own_options.axes.values()),
-            "_tt_defaults": {name: kernel.defaults.get(name, ...) for name in kernel.parameters},
+            "_tt_axes": list(axes.values()),
+            **{f"_tt_default_{name}": kernel.defaults.get(name, ...) for name in parameters},
         }
-        parts = ["_tt_own", *(["_tt_gpu()"] if current_gpu else [])]
-        parts += [form.format(name) for form, name in zip(forms, [*kernel.variables, *kernel.by_value], strict=True)]
-        first_value = len(parts) - len(kernel.by_value)
+        leading = ["_tt_own", *(["_tt_gpu()"] if current_gpu else [])]
+        keyed = list(zip(forms, [*kernel.variables, *kernel.by_value], strict=True))
+        # A plain value tells all that its class would.
+        keyed = [(form, name) for form, name in keyed if form != _CLASS or (_VALUE, name) not in keyed]
+
+        def expression(passed: Mapping[str, str]) -> str:
+            held = {name: passed.get(name, f"_tt_default_{name}") for name in parameters}
+            everything = ", ".join(f"{name!r}: {held[name]}" for name in kernel.parameters)
+            parts = [*leading, *(form.format(held[name]) for form, name in keyed)]
+            parts += [f"_tt_axes[{at}](_tt_all{'' if at else f' := {{{everything}}}'})" for at in range(len(axes))]
+            return f"({', '.join([*parts, *(held[name] for name in added)])},)"
+
+        defaults = "".join(f"{name}=_tt_default_{name}, " for name in parameters)
+        source = KeySource(parameters, expression, dict(scope))
+        exec(f"def key({defaults}**_tt_options): return {expression({name: name for name in parameters})}", scope)
+        first_axis = len(leading) + len(keyed)
+        first_value = first_axis - len(kernel.by_value)
         ranged = [first_value + at for at, name in enumerate(kernel.by_value) if name in kernel.own_options.ranged]
-        sizes = {*ranged, *range(len(parts), len(parts) + len(kernel.own_options.axes))}
-        parts += [f"_tt_axes[{index}](_tt_all)" for index in range(len(kernel.own_options.axes))]
-        parameters = "".join(f"{name}=_tt_defaults[{name!r}], " for name in kernel.parameters)
-        if "num_ctas" not in kernel.parameters:
-            # A remembered config may leave it out, so a caller's would replace it unnoticed.
-            parameters, parts = f"{parameters}num_ctas=..., ", [*parts, "num_ctas"]
-        everything = ", ".join(f"{name!r}: {name}" for name in kernel.parameters) if kernel.own_options.axes else None
-        gathering = f"_tt_all = {{{everything}}}; " if everything else ""
-        exec(f"def key({parameters}**_tt_options): {gathering}return ({', '.join(parts)},)", scope)
-        names = [f"p{at}" for at in range(len(parts))]
+        sizes = {*ranged, *range(first_axis, first_axis + len(axes))}
+        names = [f"p{at}" for at in range(first_axis + len(axes) + len(added))]
         rounded = ["_tt_own_bucket", *(_ROUNDED.format(n) if at in sizes else n for at, n in enumerate(names) if at)]
         exec(f"def bucket(key): {', '.join(names)}, = key; return ({', '.join(rounded)},)", scope)
-        return KeyFunctions(scope["key"], scope["bucket"], operator.itemgetter(*ranged) if ranged else lambda key: ())
+        ranged_values = operator.itemgetter(*ranged) if ranged else lambda key: ()
+        return KeyFunctions(scope["key"], scope["bucket"], ranged_values, source)
 
 
 def _rounded(size: Any) -> int | None:

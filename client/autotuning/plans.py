@@ -6,7 +6,6 @@ A bucket is settled if the lookup would give all of its sizes the same config. A
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from tiletune.client.autotuning.calls import Call
 from tiletune.client.autotuning.launch import Launch
 from tiletune.client.candidates import Candidate
 from tiletune.client.device import probe
@@ -20,8 +19,11 @@ class LastLaunch(NamedTuple):
     is_untuned: bool
 
 
-Plan = tuple[Any, dict[str, Any], Call, int, dict[str, Any], Count, LastLaunch]
-"""A config, its options, their call, its position and fields in the list, and its count. Tuples unpack fastest."""
+Plan = tuple[Any, dict[str, Any], str, tuple[Any, ...], int, dict[str, Any], Count, LastLaunch]
+"""A config; its options, their names and values; its position and fields in the list; its count.
+
+Tuples unpack fastest.
+"""
 
 
 class Outcome(NamedTuple):
