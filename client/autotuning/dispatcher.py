@@ -23,6 +23,8 @@ from tiletune.client.winners.launch_counter import counted
 from tiletune.compat.autotuner import AutotunerError, load, tritons_key
 from tiletune.compat.dynamo import untraced
 
+Named = dict[str, Any]
+
 _MOST_OUTCOMES = 32
 _NO_KEYS = KeyFunctions(lambda *args, **kwargs: None, lambda key: None, lambda key: None)
 
@@ -97,34 +99,36 @@ class Dispatcher:
     def by_name(self, args: tuple[Any, ...]) -> dict[str, Any]:
         return dict(zip(self.autotuner.arg_names, args))  # noqa: B905  The keyword would double its time.
 
-    def settled(self, plans: Any, key: Hashable, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+    def settled(
+        self, plans: Any, key: Hashable, grid: Any, args: tuple[Any, ...], positional: Named, passed: Named
+    ) -> Plan:
         """The plan of a new key whose bucket is settled. Raises `LookupError` for any other."""
         plan, outcomes, seen = plans[self._bucket_key(key)]
         if plan is None:
-            kwargs = {**kwargs, "grid": grid, "warmup": False}
-            plan = untraced(Dispatcher._first_of_key)(self, outcomes, seen, key, args, kwargs)
+            kwargs = {**passed, "grid": grid, "warmup": False} if passed else {"grid": grid, "warmup": False}
+            plan = untraced(Dispatcher._first_of_key)(self, outcomes, seen, key, args, positional, kwargs)
         if len(plans) >= resolver.MOST_REMEMBERED:
             plans.clear()
         plans[key] = plan
         return plan  # type: ignore[no-any-return]
 
     def _first_of_key(
-        self, outcomes: list[Outcome], seen: set[Hashable] | None, key: Hashable, args: Any, kwargs: dict[str, Any]
+        self, outcomes: list[Outcome], seen: set[Any] | None, key: Any, args: Any, positional: Named, kwargs: Named
     ) -> Plan:
         """Does what is due for each unrounded key: the pruning, the reset, and a subclass's entry in the cache."""
         pruning, pruned = self.pruning, []
         if outcomes[0].pruned:
-            pruned = pruning.early(positional := self.by_name(args), kwargs)
+            pruned = pruning.early(self.configs, positional, kwargs)
             if pruning.perf_model and pruning.has_model and len(pruned) > 1:
-                pruned += pruning.modelled(pruned, positional, kwargs)
+                pruned = pruned + pruning.modelled(pruned, positional, kwargs)
         for outcome in outcomes:
-            if outcome.pruned == pruned and (config := outcome.plan[0]).__dict__ == outcome.fields:
+            if outcome.pruned == pruned and outcome.plan[0].__dict__ == outcome.fields:
                 break
         else:
             raise LookupError
         if seen is not None and (values := self._ranged_values(key)) not in seen:
-            if outcome.resets and not is_capturing():
-                self._reset(self.by_name(args) | kwargs, config)
+            if outcome.reset_with is not None and not is_capturing():
+                self._reset(positional, kwargs, outcome.reset_with)
             seen.add(values)
         if self._is_subclass:
             self._show(args, kwargs, outcome.plan[-1])
@@ -140,7 +144,7 @@ class Dispatcher:
             observed = self._new_launch(args, kwargs) if asked else launch
             observed.is_carried_out = not asked
             observer.launching(observed)
-        named = self.by_name(args) | kwargs
+        positional = self.by_name(args)
 
         def prepare(candidate: Candidate) -> Callable[[], Any]:
             nonlocal must_reset
@@ -151,9 +155,9 @@ class Dispatcher:
                 first_launches.note(launch)
                 if must_reset:
                     must_reset = False
-                    self._reset(named, config)
+                    self._reset(positional, kwargs, config.all_kwargs())
                 if config.pre_hook is not None:
-                    config.pre_hook(named | options)
+                    config.pre_hook(positional | kwargs | options)
             return lambda: self.inner.run(*args, **kwargs, **options)
 
         candidate, binary = current.launch_first([launch.as_lone()] if asked else launch.candidates(current), prepare)
@@ -207,8 +211,8 @@ class Dispatcher:
                 else:
                     self._cache.show_winner(tritons_key(self.autotuner, args, kwargs), last.config)
 
-    def _reset(self, named: dict[str, Any], config: Any) -> None:
-        self.autotuner.pre_hook({**self.declaration.defaults, **named, **config.all_kwargs()}, reset_only=True)
+    def _reset(self, positional: Named, kwargs: Named, values: Named) -> None:
+        self.autotuner.pre_hook({**self.declaration.defaults, **positional, **kwargs, **values}, reset_only=True)
 
     def _remember(
         self, current: resolver.Resolver, launch: Launch, passed: dict[str, Any], candidate: Candidate, last: LastLaunch
@@ -244,7 +248,8 @@ class Dispatcher:
             has_model = pruning.has_model and len(launch.allowed) > 1
             pruned = [each.config for each in (*launch.allowed, *(launch.modelled if has_model else ()))]
         others = [each for each in plans.get(bucket, (None, ()))[1] if each.pruned != pruned]
-        outcomes = [Outcome(pruned, fields_of(plan[0]), plan, would_be_timed(launch)), *others][:_MOST_OUTCOMES]
+        reset_with = plan[0].all_kwargs() if would_be_timed(launch) else None
+        outcomes = [Outcome(pruned, fields_of(plan[0]), plan, reset_with), *others][:_MOST_OUTCOMES]
         is_simple = not is_pruned and seen is None and not self._is_subclass
         settled: SettledBucket = plan if is_simple else None, outcomes, seen
         resolver.remember(plans, bucket, settled)

@@ -32,7 +32,7 @@ class Launch:
         configs, self._pruning = kernel.autotuner.configs, kernel.autotuner.dispatcher.pruning
         if pruned is None:
             # Triton does not prune a lone config.
-            pruned = self._pruning.early(self._positional, kwargs) if len(configs) > 1 else configs
+            pruned = self._pruning.early(configs, self._positional, kwargs) if len(configs) > 1 else configs
         self.allowed = self._described(pruned)
         self.resets = False
         """Whether `reset_to_zero` and the autotuner's `pre_hook` apply to it."""

@@ -32,7 +32,7 @@ if len(args) == {positional} and {has_keywords} and dispatcher.key is written_fo
 _HIT = """\
 try:
     plans = resolver.current_resolver.plans
-    plan = plans.get(key := {key}) or dispatcher.settled(plans, key, grid, args, kwargs)
+    plan = plans.get(key := {key}) or dispatcher.settled(plans, key, grid, args, {by_name}, kwargs)
     config, options, names, values, at, fields, count, last = plan
     if dispatcher.configs[at].__dict__ != fields:  # The list or the config was edited in place.
         raise LookupError

@@ -4,6 +4,7 @@ A bucket is settled if the lookup would give all of its sizes the same config. A
 """
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tiletune.client.autotuning.launch import Launch
@@ -26,15 +27,16 @@ Tuples unpack fastest.
 """
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Outcome:
     """A settled bucket's plan, for launches that the pruning leaves with these configs."""
 
     pruned: list[Any]
     fields: dict[str, Any]
     """Those of the plan's config, which a pruning function may edit."""
     plan: Plan
-    resets: bool
-    """Whether the first launch of a key is reset."""
+    reset_with: dict[str, Any] | None
+    """All the config's values, if the first launch of a key is reset."""
 
 
 SettledBucket = tuple[Plan | None, list[Outcome], set[Hashable] | None]

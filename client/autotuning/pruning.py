@@ -25,10 +25,10 @@ class Pruning:
         """Whether `modelled` may leave fewer configs than `early`. A subclass applies the model itself."""
         return bool(self.perf_model) and not self._is_overridden
 
-    def early(self, positional: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
-        """The configs that a launch may take."""
-        autotuner = self._autotuner
+    def early(self, configs: list[Any], positional: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
+        """Those of the kernel's `configs` that a launch may take. The list may be the program's own."""
         if self._is_overridden:
+            autotuner = self._autotuner
             # The method reads the arguments from the autotuner, which threads share.
             with _locks.setdefault(os.getpid(), threading.RLock()):
                 autotuner.nargs = dict(positional)
@@ -36,9 +36,10 @@ class Pruning:
                     return list(autotuner.prune_configs(kwargs))
                 finally:
                     autotuner.nargs = None
-        if self.early_config_prune is None:
-            return list(autotuner.configs)
-        return list(self.early_config_prune(list(autotuner.configs), dict(positional), **kwargs) or ())
+        if (early := self.early_config_prune) is None:
+            return configs
+        kept = early(configs.copy(), positional.copy(), **kwargs)
+        return kept if type(kept) is list else list(kept or ())
 
     def modelled(self, configs: Sequence[Any], positional: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:
         return self._prune(configs, positional, kwargs, None)
