@@ -9,6 +9,7 @@ from tests.decorated import toys
 from tests.support.tuning import result_of
 from tiletune.client import autotune
 from tiletune.core.errors import TiletuneError
+from tiletune.core.records import OWN_CRASH
 
 pytestmark = pytest.mark.filterwarnings("ignore:tiletune has no winner")
 
@@ -61,3 +62,19 @@ def test_a_far_read_fails_its_shape_and_blames_no_config(record, tuner, store, p
 def test_a_far_write_is_seen_by_the_recorder(record, pool):
     found = record(lambda: launch(pool[:100].clone(), pool[:100], shifts=(0, FAR)))
     assert found.tasks == [] and "--whole-storages" in found.missed[0].reason
+
+
+def test_a_launch_whose_config_comes_from_the_cache_is_recorded_whole(record, pool):
+    """No result of one of the kernel's candidates could confirm a crop."""
+    kernel = autotune({"BLOCK": [64, 128]}, ["n"])(toys.double)
+    kernel.cache[100, "torch.float32", "torch.float32"] = kernel.configs[1]
+    (task,) = record(lambda: toys.launch(kernel, pool[:100])).tasks
+    assert bytes_in(task) > pool.nbytes
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_crash_is_the_configs_own_only_on_whole_storages(record, tuner, store, pool, is_whole):
+    kernel = autotune([{"BLOCK": [64]}, {"BLOCK": [128], "FAULT": ["illegal"]}], ["n"])(toys.double)
+    (task,) = record(lambda: toys.launch(kernel, pool[:100]), whole_storages=is_whole).tasks
+    trials = store.history(result_of(tuner, task).winner.problem).trials
+    assert [each.check.endswith(OWN_CRASH) for each in trials if each.status == "crash"] == [is_whole]

@@ -15,7 +15,7 @@ from tiletune.cli.tuning import tune_all
 from tiletune.client import registry
 from tiletune.compat.dry_runs import Launches, Request, Target
 from tiletune.core import snapshots
-from tiletune.core.errors import BadInput
+from tiletune.core.errors import BadInput, CodeChanged
 from tiletune.core.jobs import JobRequest
 from tiletune.core.records import Status, Trial
 from tiletune.core.tasks import SearchOptions, TaskFailure
@@ -43,7 +43,7 @@ class Scripted:
 
     def __init__(self):
         self.asked, self.timed, self.broken, self.is_shared = [], [], (), False
-        self.when_timing = lambda: None
+        self.when_timing, self.failure = lambda: None, BadInput("its inputs cannot be made")
 
     def start(self): ...
 
@@ -57,7 +57,7 @@ class Scripted:
 
     def load(self, inputs, method):
         if inputs.shape["n"] in self.broken:
-            raise BadInput("its inputs cannot be made")
+            raise self.failure
         self._inputs, self._has_reference = inputs, False
 
     def compute_reference(self):
@@ -131,6 +131,12 @@ def test_a_later_shape_that_cannot_be_set_up_fails_alone(new_tuner, store, gpu):
     gpu.broken = [4096]
     results = list(new_tuner(store).run(tasks(1024, 4096, 64)))
     assert [isinstance(each, TaskFailure) for each in results] == [False, True, False]
+
+
+def test_changed_code_of_a_later_kernel_fails_only_its_own_task(new_tuner, store, gpu):
+    gpu.broken, gpu.failure = [64], CodeChanged("start it again")
+    first, later = new_tuner(store).run([*tasks(1024), *tasks(64, kernel=OTHER)])
+    assert not isinstance(first, TaskFailure) and later.error is gpu.failure
 
 
 def test_the_leaders_are_compiled_for_their_recheck_during_the_search(new_tuner, store, gpu, pool):
