@@ -72,6 +72,13 @@ def test_pruning_and_the_reset_still_come_once_for_each_new_size(block_of, looku
     assert resets == [(n, 256, True) for n in (200, 201, 202, 203)]
 
 
+def test_a_model_of_new_sizes_leaves_the_kernels_list_alone(block_of, lookups):
+    kernel = autotune(BLOCKS, ["n"], {"perf_model": lambda BLOCK, **_: BLOCK, "top_k": 2}, ranged=["n"])(toys.double)
+    for n in (200, 201, 202):
+        block_of(kernel, n)
+    assert [each.kwargs["BLOCK"] for each in kernel.configs] == BLOCKS["BLOCK"] and len(lookups) == 1
+
+
 RULES = [
     None,
     *({"early_config_prune": each} for each in (whole_blocks, in_place, renewed)),
