@@ -1,14 +1,16 @@
 """What the client and the tuner need of a kernel, whether it is a `Tunable` or is decorated with `autotune`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tiletune.core.errors import BadInput
 from tiletune.core.grids import Grid
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Build, Fault
-from tiletune.core.tasks import Inputs
 from tiletune.core.values import Config, Shape
+
+if TYPE_CHECKING:  # A program that only launches has no use for the module, which is slow to import.
+    from tiletune.core.tasks import Inputs
 
 
 class Kernel(Protocol):
@@ -60,10 +62,10 @@ class Kernel(Protocol):
     def stands_by(self, fault: Fault) -> bool:
         """Whether the fault was found with today's reference and tolerance."""
 
-    def inputs(self, shape: Shape, seed: int) -> Sequence[Inputs]:
+    def inputs(self, shape: Shape, seed: int) -> Sequence["Inputs"]:
         """Those to tune a shape on. Raises `BadInput` if only a recorded program can tune it."""
 
-    def shape_probe(self, axes: Mapping[str, object]) -> Inputs | None:
+    def shape_probe(self, axes: Mapping[str, object]) -> "Inputs | None":
         """Inputs whose launch shows the axes that are left out. None if `parse_shape` completes them."""
 
     def launch_example(self, shape: Shape, device: Any) -> None:

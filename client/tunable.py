@@ -6,7 +6,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tiletune.client import hooks
 from tiletune.client.kernel import unaligned_shape
@@ -19,8 +19,10 @@ from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput, TiletuneError
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.records import Build, Fault
-from tiletune.core.tasks import Generated, Inputs
 from tiletune.core.values import Config, Shape, canonical, describe
+
+if TYPE_CHECKING:
+    from tiletune.core.tasks import Inputs
 
 
 class Tolerance(NamedTuple):
@@ -148,7 +150,9 @@ class Tunable:
                 raise BadInput(f"bad shape for kernel {self.name!r}: {error}") from error
         return shape
 
-    def inputs(self, shape: Shape, seed: int) -> list[Inputs]:
+    def inputs(self, shape: Shape, seed: int) -> list["Inputs"]:
+        from tiletune.core.tasks import Generated
+
         shapes, code = (shape, unaligned_shape(self, shape)), (self.build, self.check_hash)
         return [Generated(self.name, each, self.cache, code=code, seed=seed + at) for at, each in enumerate(shapes)]
 

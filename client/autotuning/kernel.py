@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tiletune.client.autotuning import dtypes, space
 from tiletune.client.autotuning.functions import digest_of
@@ -25,8 +25,10 @@ from tiletune.core.errors import BadInput
 from tiletune.core.kernel_spec import LOOKUP_PARAMETERS, KernelSpec
 from tiletune.core.limits import check_name
 from tiletune.core.records import AGAINST_DEFAULT, Build, Fault
-from tiletune.core.tasks import FromWorkload, Inputs
 from tiletune.core.values import Config, Shape, canonical
+
+if TYPE_CHECKING:
+    from tiletune.core.tasks import Inputs
 
 Arguments = dict[str, Any]
 """A launch's arguments by name."""
@@ -171,10 +173,10 @@ class AutotunedKernel:
     def parse_shape(self, values: Mapping[str, object]) -> Shape:
         return self.spec.shape(values)
 
-    def inputs(self, shape: Shape, seed: int) -> list[Inputs]:
+    def inputs(self, shape: Shape, seed: int) -> list["Inputs"]:
         return [self._from_workload(shape, seed), self._from_workload(unaligned_shape(self, shape), seed + 1)]
 
-    def shape_probe(self, axes: Mapping[str, object]) -> Inputs:
+    def shape_probe(self, axes: Mapping[str, object]) -> "Inputs":
         return self._from_workload({name: self.spec.axis(name).parse(value) for name, value in axes.items()}, 0)
 
     def launch_example(self, shape: Shape, device: Any) -> None:
@@ -200,7 +202,9 @@ class AutotunedKernel:
         digest = _digest([code, sorted(own_options.compare), own_options.atol, own_options.rtol])
         return f"{'' if own_options.reference else AGAINST_DEFAULT}{digest}/{_CHECK_REVISION}/"
 
-    def _from_workload(self, axes: Shape, seed: int) -> FromWorkload:
+    def _from_workload(self, axes: Shape, seed: int) -> "Inputs":
+        from tiletune.core.tasks import FromWorkload
+
         check_given(self, axes)
         return FromWorkload(self.name, axes, code=(self.build, self.check_hash), seed=seed)
 

@@ -214,6 +214,7 @@ def test_asking_by_name_imports_no_heavy_library():
     program = (
         "import sys; from tiletune.client import Client;"
         "Client().best('swiglu', device='x', rows=1, width=2, dtype='fp16');"
-        "print({'torch', 'triton', 'sqlalchemy', 'fastapi', 'httpx', 'numpy', 'tenacity'} & sys.modules.keys())"
+        "heavy = {'torch', 'triton', 'sqlalchemy', 'fastapi', 'httpx', 'numpy', 'tenacity', 'tiletune.core.tasks'};"
+        "print(heavy & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
