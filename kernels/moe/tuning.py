@@ -8,6 +8,7 @@ import torch
 from tiletune.client import Axis, Tolerance, Tunable, register
 from tiletune.core.errors import BadInput
 from tiletune.core.grids import Grid
+from tiletune.core.servers.configs import TOKENS as SERVERS_TOKENS
 from tiletune.core.spaces.moe import SPACE
 from tiletune.core.spaces.moe_tilings import MXFP4_BLOCK, PARTS, UNQUANTISED, WEIGHT_FORMATS
 from tiletune.core.spaces.shapes import check_moe
@@ -114,8 +115,13 @@ def _layer(hidden: int, width: int, experts: int, topk: int, activation: str = "
     return {"tokens": _TOKENS, **sizes, "dtype": ["bfloat16"], "activation": [activation]}
 
 
+def _quantised(layer: Grid, weights: str) -> Grid:
+    return {**layer, "tokens": [1, 2, 4, 32, 128, 512, 2048, 8192], "weights": [weights]}
+
+
 _QWEN3, _DEEPSEEK_TP8, _MIXTRAL_TP2 = _layer(2048, 768, 128, 8), _layer(7168, 256, 256, 8), _layer(4096, 7168, 8, 2)
 _GPT_OSS = _layer(2880, 2880, 32, 4, "gpt_oss")
+_DEEPSEEK_EP8 = {**_layer(7168, 2048, 32, 8), "local_share": [1 / 8]}
 
 MOE = register(
     Tunable(
@@ -148,13 +154,17 @@ MOE = register(
         suites={
             "tiny": [{**_layer(64, 32, 4, 2), "tokens": [1, 16], "dtype": ["float32"]}],
             "starter": [{**_QWEN3, "tokens": [1, 512]}],
-            "qwen3-moe": [_QWEN3],
+            "qwen3-moe": [{**_QWEN3, "tokens": [*SERVERS_TOKENS, 8192]}],
+            "qwen3.5-moe": [_layer(2048, 512, 256, 8)],
             "deepseek-v3": [_DEEPSEEK_TP8],
-            "mixtral": [_MIXTRAL_TP2],
+            "mixtral": [_MIXTRAL_TP2, _layer(4096, 14336, 8, 2)],
+            "granite": [_layer(1024, 512, 32, 8)],
+            "llama-4-scout": [_layer(5120, 8192, 16, 1)],
+            "nemotron-3-nano": [_layer(2688, 1856, 128, 6, "relu2")],
             "gpt-oss": [_GPT_OSS],
-            "deepseek-v3-fp8": [{**_DEEPSEEK_TP8, "weights": ["fp8_block"]}],
-            "qwen3-moe-fp8": [{**_QWEN3, "weights": ["fp8_block"]}],
-            "gpt-oss-mxfp4": [{**_GPT_OSS, "weights": ["mxfp4"]}],
+            "deepseek-v3-fp8": [_quantised(_DEEPSEEK_TP8, "fp8_block"), {**_DEEPSEEK_EP8, "weights": ["fp8_block"]}],
+            "qwen3-moe-fp8": [_quantised(_QWEN3, "fp8_block")],
+            "gpt-oss-mxfp4": [_quantised(_GPT_OSS, "mxfp4")],
             "benchmark": [_QWEN3, _layer(2880, 2880, 32, 4), _MIXTRAL_TP2, _DEEPSEEK_TP8],
         },
     )

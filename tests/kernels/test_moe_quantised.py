@@ -11,6 +11,7 @@ from tests.kernels.common import poisoned
 from tiletune.compat.direct_launch import launcher_for
 from tiletune.core.spaces.moe_tilings import Tiling, config_of
 from tiletune.kernels.moe import fused_experts, fused_experts_torch, moe, moe_torch
+from tiletune.kernels.moe.grouping import sort_slots
 from tiletune.kernels.moe.quantised import launcher
 from tiletune.kernels.moe.quantised.decoding import decode_mxfp4, in_decoded_order, scale_of
 from tiletune.kernels.moe.quantised.reference import dequantise_fp8, dequantise_mxfp4, through_fp8
@@ -52,7 +53,7 @@ def assert_same_bits(found, expected):
 def _decode(words_ptr, exponents_ptr, order_ptr, out_ptr, scales_ptr, ARCH: tl.constexpr):
     rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 128)[None, :]
     exponents = tl.load(exponents_ptr + rows * 4 + tl.arange(0, 4)[None, :])
-    values = decode_mxfp4(tl.load(words_ptr + rows * 16 + tl.arange(0, 16)[None, :]), exponents, ARCH)
+    values = decode_mxfp4(tl.load(words_ptr + rows * 16 + tl.arange(0, 16)[None, :]), exponents, False, ARCH)
     tl.store(out_ptr + rows * 128 + in_decoded_order(tl.load(order_ptr + columns)), values.to(tl.float32))
     tl.store(scales_ptr + rows * 4 + tl.arange(0, 4)[None, :], scale_of(exponents))
 
@@ -94,6 +95,18 @@ def test_fp8_is_decoded_exactly_for_every_code(device):
     torch.testing.assert_close(out[:, 0], expected, atol=0, rtol=0, equal_nan=True)
     scaled = dequantise_fp8(codes, torch.tensor([[2.0], [8.0]], device=device), 128, 1)[:, 0]
     torch.testing.assert_close(scaled, expected * (2 + 6 * (torch.arange(256, device=device) > 127)), equal_nan=True)
+
+
+@pytest.mark.parametrize("largest", [133, 134, 252, 255])
+def test_tiles_decode_exactly_on_either_side_of_the_largest_scale_that_one_product_takes(device, largest):
+    _, request = drawn(device, "mxfp4", tokens=32, hidden=256, width=32, experts=1, topk=1)
+    codes = (torch.arange(256, device=device)[:, None] + torch.arange(32, device=device)) % 16
+    packed, exponents = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), torch.arange(256, device=device)[:, None]
+    # Above 252 a weight is infinite, and its product with a zero is NaN.
+    exponents = exponents.where(exponents <= min(largest, 252), largest).byte()
+    request, order = request._replace(w2=packed[None], w2_scale=exponents[None]), sort_slots(*request[3:5], 1)
+    found = launcher.launch_second(LOW, request, torch.eye(32, device=device).bfloat16(), order)
+    torch.testing.assert_close(found.T.float(), dequantise_mxfp4(packed, exponents), atol=0, rtol=0, equal_nan=True)
 
 
 def second_product_of_vectors(device, weights, values, w2, w2_scale):

@@ -11,12 +11,17 @@ import triton.language as tl
 from tiletune.kernels.shared.floats import widen_pairs
 
 DECODED_EXPONENT = tl.constexpr(-126)
-_FIRST_WITH_BF16 = tl.constexpr(80)
+FIRST_WITH_BF16 = tl.constexpr(80)
+# Values that are lowered by this many bits are still exact, and need one product for scale bytes up to the second.
+LOWERED_BITS, LARGEST_LOWERED = tl.constexpr(5), tl.constexpr(133)
 _NEGATIVE_ZEROS = "mov.b32 z, 0x80008000;"
 # Two products, because 2^126 times the scale may not be finite. Adding -0 keeps a zero's sign.
 _SCALE_PAIRS = tl.constexpr(
     f"{{ .reg .b32 z, c, t; {_NEGATIVE_ZEROS} mov.b32 c, 0x7e807e80;"
     " fma.rn.bf16x2 t, $2, c, z; fma.rn.bf16x2 t, t, $3, z; mov.b32 {$0, $1}, t; }"
+)
+_SCALE_ONCE = tl.constexpr(
+    f"{{ .reg .b32 z, t; {_NEGATIVE_ZEROS} fma.rn.bf16x2 t, $2, $3, z; mov.b32 {{$0, $1}}, t; }}"
 )
 _WIDEN_FOUR = tl.constexpr(
     "{ .reg .b16 a, b, l, h; .reg .b32 p; mov.b32 {a, b}, $4;"
@@ -63,15 +68,21 @@ def mxfp4_pairs(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_mxfp4(words: tl.tensor, exponents: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """From int32 [N, K / 8] and bytes [N, K / 32] to exact values [N, K], in the order that the module describes."""
+def decode_mxfp4(words: tl.tensor, exponents: tl.tensor, LOWERED: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """From int32 [N, K / 8] and bytes [N, K / 32] to exact values [N, K], in the order that the module describes.
+
+    LOWERED needs bf16, and gives nonsense for a scale above LARGEST_LOWERED.
+    """
     N: tl.constexpr = words.shape[0]
     RUNS: tl.constexpr = words.shape[1] // 16
     pairs = mxfp4_pairs(words.reshape(N, RUNS, 4, 4)).reshape(N, RUNS, 4, 16)
     scales = _exponent_bits(exponents).reshape(N, RUNS, 4, 1)
-    if ARCH >= _FIRST_WITH_BF16:
+    if ARCH >= FIRST_WITH_BF16:
+        if LOWERED:
+            scales = (exponents.to(tl.int32).reshape(N, RUNS, 4, 1) - (DECODED_EXPONENT + LOWERED_BITS)) * 128
+        PROGRAM: tl.constexpr = _SCALE_ONCE if LOWERED else _SCALE_PAIRS
         low, high = tl.inline_asm_elementwise(
-            _SCALE_PAIRS, "=h,=h,r,r", [pairs, scales * 0x10001], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=1
+            PROGRAM, "=h,=h,r,r", [pairs, scales * 0x10001], (tl.bfloat16, tl.bfloat16), is_pure=True, pack=1
         )
     else:
         # Through fp16, where the codes are 2^-14 of their values: a compiler may merge two factors in fp32.

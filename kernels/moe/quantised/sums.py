@@ -9,7 +9,14 @@ import triton
 import triton.language as tl
 
 from tiletune.kernels.blocksparse.tiles import no_sums, upright
-from tiletune.kernels.moe.quantised.decoding import decode_mxfp4, scale_of, widen_fp8
+from tiletune.kernels.moe.quantised.decoding import (
+    FIRST_WITH_BF16,
+    LARGEST_LOWERED,
+    LOWERED_BITS,
+    decode_mxfp4,
+    scale_of,
+    widen_fp8,
+)
 from tiletune.kernels.shared.tile_io import POINTER
 
 
@@ -142,6 +149,52 @@ def fp8_sums(
 
 
 @triton.jit
+def _mxfp4_loop(
+    left: tl.tuple,
+    weights: tl.tuple,
+    tile: tl.tuple,
+    sizes: tl.tuple,
+    M: tl.constexpr,
+    WHOLE: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    STAGES: tl.constexpr,
+    HALVES: tl.constexpr,
+    FORM: tl.constexpr,
+    LOWERED: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weights are the first operand, the only one that Hopper's matrix unit takes from registers.
+
+    It gives the sums as [N, M], and each thread's largest scale bytes.
+    """
+    rows, corner, strides = _rows_of(left, tile, M), (tile[0], 0, tile[3] * (N // HALVES)), weights[3]
+    # Loaded singly and in this order, each scale lands in the thread that needs it, and so do the weights.
+    places = tl.arange(0, N * K // 32)
+    lanes = (places % (2 * N) // 32) * 16 + (places // (2 * N) & 1) * 8 + (places // 4 & 7)
+    halves, weight_rows = _halves_and_rows(corner, lanes, N // HALVES)
+    blocks = places // (4 * N) * 4 + (places & 3)
+    scale_ptrs = weights[2] + tile[0].to(tl.int64) * strides[0] + halves * strides[1] + weight_rows * strides[2]
+    ends = tl.where(weight_rows < sizes[0], sizes[1] // 32, 0)
+    # Triton does not load single bytes ahead by itself.
+    following = tl.load(scale_ptrs + blocks.to(tl.int64) * strides[3], mask=blocks < ends, other=0)
+    sums, largest = no_sums(M, N, True), tl.zeros(places.shape, tl.int32)
+    steps = tl.maximum(tl.cdiv(sizes[1], K), 1)
+    tl.assume(steps > 0)
+    for step in tl.range(steps, num_stages=STAGES):
+        exponents = following.reshape(K // 128, 2, N // 16, 8, 4).permute(2, 1, 3, 0, 4).reshape(N, K // 32)
+        largest = tl.maximum(largest, following.to(tl.int32))
+        later = blocks + (step + 1) * (K // 32)
+        following = tl.load(scale_ptrs + later.to(tl.int64) * strides[3], mask=later < ends, other=0)
+        words = _stored(weights, corner, step * (K // 8), (sizes[0], sizes[1] // 8), N, K // 8, HALVES, FORM)
+        factors, inputs = decode_mxfp4(words, exponents, LOWERED, ARCH), _inputs(left, tile, rows, step * K, K, WHOLE)
+        if ARCH == 0 and inputs.dtype == tl.bfloat16:  # The interpreter cannot multiply bf16.
+            inputs = inputs.to(tl.float32)
+        sums = tl.dot(factors.to(inputs.dtype), tl.trans(inputs), sums, input_precision="ieee")
+    return sums, largest
+
+
+@triton.jit
 def mxfp4_sums(
     left: tl.tuple,
     weights: tl.tuple,
@@ -156,26 +209,11 @@ def mxfp4_sums(
     FORM: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """The weights are the first operand, the only one that Hopper's matrix unit takes from registers."""
-    rows, corner, strides = _rows_of(left, tile, M), (tile[0], 0, tile[3] * (N // HALVES)), weights[3]
-    # Loaded singly and in this order, each scale lands in the thread that needs it, and so do the weights.
-    places = tl.arange(0, N * K // 32)
-    lanes = (places % (2 * N) // 32) * 16 + (places // (2 * N) & 1) * 8 + (places // 4 & 7)
-    halves, weight_rows = _halves_and_rows(corner, lanes, N // HALVES)
-    blocks = places // (4 * N) * 4 + (places & 3)
-    scale_ptrs = weights[2] + tile[0].to(tl.int64) * strides[0] + halves * strides[1] + weight_rows * strides[2]
-    ends = tl.where(weight_rows < sizes[0], sizes[1] // 32, 0)
-    # Triton does not load single bytes ahead by itself.
-    following = tl.load(scale_ptrs + blocks.to(tl.int64) * strides[3], mask=blocks < ends, other=0)
-    sums, steps = no_sums(M, N, True), tl.maximum(tl.cdiv(sizes[1], K), 1)
-    tl.assume(steps > 0)
-    for step in tl.range(steps, num_stages=STAGES):
-        exponents = following.reshape(K // 128, 2, N // 16, 8, 4).permute(2, 1, 3, 0, 4).reshape(N, K // 32)
-        later = blocks + (step + 1) * (K // 32)
-        following = tl.load(scale_ptrs + later.to(tl.int64) * strides[3], mask=later < ends, other=0)
-        words = _stored(weights, corner, step * (K // 8), (sizes[0], sizes[1] // 8), N, K // 8, HALVES, FORM)
-        factors, inputs = decode_mxfp4(words, exponents, ARCH), _inputs(left, tile, rows, step * K, K, WHOLE)
-        if ARCH == 0 and inputs.dtype == tl.bfloat16:  # The interpreter cannot multiply bf16.
-            inputs = inputs.to(tl.float32)
-        sums = tl.dot(factors.to(inputs.dtype), tl.trans(inputs), sums, input_precision="ieee")
+    """Decoding is the limit, so it takes the shorter way first. A tile with a scale above 64 is done again."""
+    LOWERED: tl.constexpr = ARCH >= FIRST_WITH_BF16 and left[0][0].dtype.element_ty == tl.bfloat16
+    sums, largest = _mxfp4_loop(left, weights, tile, sizes, M, WHOLE, N, K, STAGES, HALVES, FORM, LOWERED, ARCH)
+    if LOWERED:
+        sums *= 2.0**LOWERED_BITS
+        if tl.max(largest) > LARGEST_LOWERED:
+            sums, _ = _mxfp4_loop(left, weights, tile, sizes, M, WHOLE, N, K, STAGES, HALVES, FORM, False, ARCH)
     return upright(sums, True)
