@@ -90,8 +90,6 @@ class Keys:
         }
         leading = ["_tt_own", *(["_tt_gpu()"] if current_gpu else [])]
         keyed = list(zip(forms, [*kernel.variables, *kernel.by_value], strict=True))
-        # A plain value tells all that its class would.
-        keyed = [(form, name) for form, name in keyed if form != _CLASS or (_VALUE, name) not in keyed]
 
         def expression(passed: Mapping[str, str]) -> str:
             held = {name: passed.get(name, f"_tt_default_{name}") for name in parameters}

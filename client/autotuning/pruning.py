@@ -38,7 +38,7 @@ class Pruning:
                     autotuner.nargs = None
         if (early := self.early_config_prune) is None:
             return configs
-        kept = early(configs.copy(), positional.copy(), **kwargs)
+        kept = early([*configs], positional.copy(), **kwargs)
         return kept if type(kept) is list else list(kept or ())
 
     def modelled(self, configs: Sequence[Any], positional: dict[str, Any], kwargs: dict[str, Any]) -> list[Any]:

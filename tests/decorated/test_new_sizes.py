@@ -106,3 +106,12 @@ def test_each_size_gets_the_config_of_a_fresh_lookup(block_of, seed):
     for n in sizes:
         resolver.current_resolver.forget()
         assert remembered[n] == outcome(n), n
+
+
+def test_a_tuple_of_configs_is_pruned_apart_for_an_integer_and_its_equal_float(block_of):
+    def by_class(configs, named_args, **kwargs):
+        return configs[1:2] if isinstance(named_args["n"], int) else configs[2:3]
+
+    kernel = autotune(BLOCKS, ["n"], {"early_config_prune": by_class})(toys.double)
+    kernel.configs = tuple(kernel.configs)
+    assert [block_of(kernel, n) for n in (2, 2, 2.0, 2.0, 2)] == [16, 16, 48, 48, 16]
