@@ -27,13 +27,11 @@ def launch_by_slot(tiling: Tiling, request: Request, picks: tuple[Any, ...]) -> 
         launch(first_by_slot, programs, operands, (tiling.n, tiling.k, tiling.stages, *finish), tiling.warps)
         return values
     (w1, scales), (sharing, *runs) = _as_bytes(request.w1, request.w1_scale), _scaling(request)
-    if request.interleaved and sharing > 1:
-        scales, sharing = scales[:, None].expand(-1, 2, -1, -1), sharing // 2  # Both halves lie in each block.
-        stored = in_halves(w1, request), scales
-    else:
-        stored = in_halves(w1, request), in_halves(scales, request)
-    operands = with_strides(x), *map(with_strides, stored), *rest
-    launch(scaled_first_by_slot, programs, operands, (tiling.n, tiling.k, *finish, sharing, *runs), tiling.warps)
+    is_paired = request.interleaved and sharing > 1  # Both halves then lie in each block.
+    halved = scales[:, None].expand(-1, 2, -1, -1) if is_paired else in_halves(scales, request)
+    scaled = with_strides(x), with_strides(in_halves(w1, request)), with_strides(halved), *rest
+    sharing //= 2 if is_paired else 1
+    launch(scaled_first_by_slot, programs, scaled, (tiling.n, tiling.k, *finish, sharing, *runs), tiling.warps)
     return values
 
 
@@ -54,8 +52,7 @@ def launch_by_token(
         launch(second_by_token, programs, (values, with_strides(request.w2[:, None]), *rest), constants, tiling.warps)
     else:
         stored = (with_strides(each[:, None]) for each in _as_bytes(request.w2, request.w2_scale))
-        constants += _scaling(request)
-        launch(scaled_second_by_token, programs, (values, *stored, *rest), constants, tiling.warps)
+        launch(scaled_second_by_token, programs, (values, *stored, *rest), constants + _scaling(request), tiling.warps)
 
 
 def _as_bytes(stored: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
