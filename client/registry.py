@@ -46,10 +46,14 @@ def load_kernels(modules: Iterable[str] = ()) -> dict[str, Kernel]:
 
 
 def load_and_hash_kernels(modules: Iterable[str] = ()) -> dict[str, Kernel]:
-    """Hashes are read from the source files, so they are taken before anyone can edit those."""
+    """Hashes are read from the source files, so they are taken before anyone can edit those.
+
+    Those of the built-in kernels would take a second, and wait until they are needed.
+    """
     loaded = load_kernels(modules)
     for kernel in loaded.values():
-        _ = kernel.build, kernel.check_hash
+        if not kernel.module.startswith("tiletune.kernels."):
+            _ = kernel.build, kernel.check_hash
     return loaded
 
 

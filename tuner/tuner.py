@@ -52,9 +52,20 @@ class Observer:
 
 
 class Tuner:
-    """`seconds` limits each run of a config. `modules` declare kernels beside the installed ones."""
+    """`seconds` limits each run of a config. `modules` declare kernels beside the installed ones.
 
-    def __init__(self, results: Backend, pool: CompilePool, modules: Sequence[str], gpu: int, seconds: float) -> None:
+    With `opens_gpu` it does so at once, while the caller still gets its tasks ready.
+    """
+
+    def __init__(
+        self,
+        results: Backend,
+        pool: CompilePool,
+        modules: Sequence[str],
+        gpu: int,
+        seconds: float,
+        opens_gpu: bool = False,
+    ) -> None:
         self.results, self._pool, self._seconds = results, pool, seconds
         self._measurer = ChildProcess(_MEASURER, modules, gpu)
         self._experience: dict[tuple[str, Build], Experience] = {}
@@ -62,7 +73,7 @@ class Tuner:
         self._lingering: threading.Timer | None = None
         # In the background, so that the caller's own imports overlap the start of the processes.
         starter = ThreadPoolExecutor(1)
-        self._probing = starter.submit(self._start)
+        self._probing = starter.submit(self._start, opens_gpu)
         starter.shutdown(wait=False)
 
     @property
@@ -176,17 +187,24 @@ class Tuner:
         with contextlib.nullcontext() if machine.device == INTERPRETER else card_lock(machine.run.card, while_waiting):
             yield
 
-    def _start(self) -> Machine:
+    def _start(self, opens_gpu: bool) -> Machine:
         if not interpreting() and any(path.exists() for path in _DRIVER_FILES):
-            self._measurer.start()  # It has the most to do, so it is forked first.
-            self._pool.warm_up()
+            self._pool.warm_up()  # First, as a fork waits until the server has imported torch.
         try:
             machine: Machine = self._measurer.call("describe", seconds=START_SECONDS)
         except CallFailed as failure:
             raise TiletuneError(f"cannot probe the GPU: {failure}; run `tiletune doctor`") from failure
         if machine.gpus:
             self._pool.warm_up()
+        if machine.gpus and opens_gpu:
+            # Not beside another tuner, which would see the card as shared. The first shape reports a failure.
+            with contextlib.suppress(BlockingIOError, CallFailed), card_lock(machine.run.card, _refuse_to_wait):
+                self._measurer.call("open_gpu", seconds=START_SECONDS)
         return machine
+
+
+def _refuse_to_wait() -> None:
+    raise BlockingIOError
 
 
 def tune(

@@ -19,9 +19,9 @@ from tiletune.tuner.compile.pool import CompilePool
 from tiletune.tuner.measure.turns import HEAVY_US
 from tiletune.tuner.processes.fork_server import start_fork_server
 
-FIRST_SECONDS = 0.25
-# A winner that is not clearly ahead is timed again for longer, as a card's clock swings at its power limit.
-CLEAR_LEAD, AGAIN_SECONDS, AGAIN = 0.98, 0.5, 3
+SECONDS = 0.25
+# A winner that is not clearly ahead is timed several times more, as a card's clock swings at its power limit.
+CLEAR_LEAD, AGAIN = 0.98, 3
 
 Pair = tuple[Case, dict[str, Config], bool]
 
@@ -62,9 +62,9 @@ def retime(case: Case, configs: dict[str, Config], is_heavy: bool) -> dict[str, 
     contest = Contest(case, configs)
     if not is_heavy:
         return contest.in_turns()
-    if (times := contest.one_by_one(FIRST_SECONDS))["winner"] <= CLEAR_LEAD * times["default"]:
+    if (times := contest.one_by_one(SECONDS))["winner"] <= CLEAR_LEAD * times["default"]:
         return times
-    again = [contest.one_by_one(AGAIN_SECONDS) for _ in range(AGAIN)]
+    again = [contest.one_by_one(SECONDS) for _ in range(AGAIN)]
     return {name: statistics.fmean(each[name] for each in again) for name in configs}
 
 

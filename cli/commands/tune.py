@@ -99,7 +99,7 @@ def tune(
     with (
         contextlib.closing(open_backend(url, db, writes=True)) as backend,
         contextlib.closing(CompilePool(modules, trial_seconds)) as pool,
-        contextlib.closing(Tuner(backend, pool, modules, gpu, trial_seconds)) as tuner,
+        contextlib.closing(Tuner(backend, pool, modules, gpu, trial_seconds, opens_gpu=not run)) as tuner,
         tempfile.TemporaryDirectory(prefix="tiletune-", ignore_cleanup_errors=True) as folder,
     ):
         if not url and os.environ.get("TILETUNE_URL"):

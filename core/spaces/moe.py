@@ -110,7 +110,7 @@ def _default_vectors(shape: Shape, product: str) -> Tiling:
 
 def _default(shape: Shape) -> Config:
     is_quantised = weights_of(shape) != UNQUANTISED
-    vectors = moe_quantised.default_vectors if is_quantised else _default_vectors
+    vectors = moe_quantised.default_for_few if is_quantised else _default_vectors
     up, down = (vectors(shape, product) for product in PRODUCTS)
     if _reread_bytes(shape) <= _CHEAP_TO_REREAD and _suits(up, "up", shape):
         return config_of(up, down)

@@ -44,24 +44,32 @@ def _suits_vectors(tiling: Tiling, product: str, shape: Shape) -> bool:
     return fills_threads and (tiling.k < 2 * depth or is_narrowest) and shape["dtype"] != "float32"
 
 
-def default_vectors(shape: Shape, product: str) -> Tiling:
+def default_for_few(shape: Shape, product: str) -> Tiling:
+    """Follows the winners on Hopper."""
     (picks, depth), per_warp = picks_and_depth(shape, product), _columns_of_a_warp(shape)
+    if product == "up":
+        # A narrow expert has too few rows to fill the GPU with single warps.
+        n, warps = (4, 2) if shape["width"] < 512 and depth > per_warp else (8, 1)
+        return Tiling("scaled_vectors", 1, n, warps * per_warp, warps, 1)
+    if shape["local_share"] < 0.5:  # Most of a token's threads would stand for other ranks' picks.
+        return default_tiles(shape, product)
     k = max(128, per_warp // picks, min(4 * per_warp // picks, power_of_two_from(depth + 1) // 2))
-    return Tiling("scaled_vectors", 1, 8 if product == "up" else 4, k, picks * k // per_warp, 1)
+    return Tiling("scaled_vectors", 1, 8 if shape["weights"] == "fp8_block" else 4, k, picks * k // per_warp, 1)
 
 
 def default_tiles(shape: Shape, product: str) -> Tiling:
-    """As for unquantised weights, a tile is about twice as high as the mean expert."""
+    """Follows the winners on Hopper. Small tiles in short pipelines let several programs share a multiprocessor."""
     rows = local_slots(shape) / shape["experts"]
     if shape["dtype"] == "float32":
         return Tiling("scaled", 16, 64, 128, 4, 3)
-    if rows < 8:
-        return Tiling("scaled", 16, 64, 128, 4, 6)
-    if rows < 16:
-        return Tiling("scaled", 32, 64, 128, 4, 6, 2)
-    if product == "up" and shape["weights"] == "fp8_block":
-        # Only this width holds a whole run, which it then quantises itself.
-        return Tiling("scaled", 64, 256, 128, 8, 4, 2)
-    if rows < 64:
-        return Tiling("scaled", 64, 128, 128, 4, 4, 2)
-    return Tiling("scaled", 128, 128, 128, 8, 4, 2)
+    m = 16 if rows < 8 else 32 if rows < 32 else 64
+    heights = 1 if m == 16 else 2
+    if shape["weights"] == "mxfp4":
+        if rows >= 256:
+            return Tiling("scaled", 128, 128, 128, 8, 4, 2)
+        return Tiling("scaled", m, 128 if m == 64 and product == "up" else 64, 128, 4, 3, heights)
+    if product == "up" and m == 16:
+        return Tiling("scaled", 16, 64, 128, 4, 6 if shape["hidden"] > 4096 else 4)
+    if product == "down" and shape["width"] <= 256:
+        return Tiling("scaled_persistent", m, 128, 128, 4, 3)
+    return Tiling("scaled", m, 128, 128, 4, 3, heights)

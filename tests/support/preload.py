@@ -7,8 +7,9 @@ import gc
 
 import tiletune.tuner.measure.measurer  # noqa: F401
 from tests.support import interpreter
-from tiletune.client.registry import load_and_hash_kernels
+from tiletune.client.registry import load_kernels
 
 interpreter.skip_idle_work()
-load_and_hash_kernels([])
+for kernel in load_kernels().values():
+    _ = kernel.build, kernel.check_hash
 gc.freeze()

@@ -17,6 +17,8 @@ from tiletune.core.errors import BadInput, CodeChanged, TiletuneError
 from tiletune.core.records import Status
 from tiletune.core.tasks import SearchOptions
 from tiletune.tuner.compile.pool import CompilePool
+from tiletune.tuner.measure.gpu_lock import card_lock
+from tiletune.tuner.processes.child import ChildProcess
 from tiletune.tuner.processes.fork_server import start_fork_server
 from tiletune.tuner.tuner import Tuner
 
@@ -47,10 +49,28 @@ def searched(store):
 def test_a_gpus_driver_starts_the_compilers_before_the_gpu_is_found(store, pool, tmp_path, monkeypatch, has_driver):
     started = []
     monkeypatch.setattr(pool, "warm_up", lambda: started.append(True))
+    # A fork waits for torch's import, which the compilers must not.
+    start = ChildProcess.start
+    monkeypatch.setattr(ChildProcess, "start", lambda child: (started.append(False), start(child)))
     monkeypatch.setattr("tiletune.tuner.tuner.interpreting", lambda: False)
     monkeypatch.setattr("tiletune.tuner.tuner._DRIVER_FILES", [tmp_path if has_driver else tmp_path / "absent"])
     with contextlib.closing(Tuner(store, pool, MODULES, 0, seconds=6)) as tuner:
-        assert (tuner.machine.gpus, bool(started)) == (0, has_driver)
+        assert (tuner.machine.gpus, started[0], any(started)) == (0, has_driver, has_driver)
+
+
+def test_the_gpu_opens_early_only_on_request_and_beside_no_tuner(store, pool, tuner, tmp_path, monkeypatch):
+    calls, machine = [], tuner.machine._replace(gpus=1)
+    monkeypatch.setattr(pool, "warm_up", lambda: None)
+    monkeypatch.setattr(ChildProcess, "call", lambda _, method, seconds: (calls.append(method), machine)[1])
+    monkeypatch.setattr("tiletune.tuner.measure.gpu_lock.LOCK_FOLDER", tmp_path)
+
+    def opens(**options):
+        calls.clear()
+        return Tuner(store, pool, MODULES, 0, seconds=6, **options).machine == machine and "open_gpu" in calls
+
+    assert (opens(), opens(opens_gpu=True)) == (False, True)
+    with card_lock(machine.run.card, lambda: None):
+        assert not opens(opens_gpu=True)
 
 
 def test_each_fault_costs_one_trial_and_the_right_config_wins(tuner, store):

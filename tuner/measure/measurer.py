@@ -64,6 +64,10 @@ class Measurer:
         )
         return Machine(probe(self._device.index), run, memory, gpu_count(), triton.__version__)
 
+    def open_gpu(self) -> None:
+        torch.cuda.set_device(self._device)
+        torch.zeros(1, device=self._device).item()
+
     def load(self, inputs: Inputs, method: str) -> None:
         self._case, self._inputs, self._program = None, inputs, None
         if inputs.origin and inputs.origin.card == self._reported_card:
