@@ -7,7 +7,7 @@ from tiletune.core.values import Shape
 KINDS = ("scaled", "scaled_persistent", "scaled_vectors")
 TILINGS: Tilings = [
     (["scaled_vectors"], [1], [2, 4, 8, 16], [128, 256, 512, 1024, 2048, 4096], [1, 2, 4, 8, 16], [1], [1]),
-    (["scaled", "scaled_persistent"], [16, 32, 64, 128], [64, 128, 256], [128, 256], [4, 8], [3, 4, 6], [1, 2]),
+    (["scaled", "scaled_persistent"], [16, 32, 64, 128], [64, 128, 256], [128, 256], [4, 8], [2, 3, 4, 6], [1, 2]),
 ]
 
 

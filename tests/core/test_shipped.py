@@ -53,7 +53,8 @@ def test_they_can_be_launched_and_a_changed_kernel_or_untuned_suite_warns():
         if any(problem.build.source != tunable.build.source for problem in tuned):
             warnings.warn(f"{tunable.name} has another hash than its shipped results; run {SCRIPT.name}", stacklevel=1)
         wanted = (shape for suite in tunable.suites.keys() - {"tiny"} for shape in suite_shapes(tunable, suite))
-        if any(shape not in [problem.shape for problem in tuned] for shape in wanted):
+        buckets = [tunable.spec.bucket(tunable.spec.shape(problem.shape)) for problem in tuned]
+        if any(tunable.spec.bucket(shape) not in buckets for shape in wanted):
             warnings.warn(f"the suites of {tunable.name} are not all shipped; run {SCRIPT.name}", stacklevel=1)
 
 

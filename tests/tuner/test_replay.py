@@ -18,7 +18,7 @@ from tiletune.tuner.search.ordered import Random
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("no_earlier_garbage")]
 
 ROOT = Path(__file__).parents[2]
-LANDSCAPES = sorted((ROOT / "tests/data/landscapes").glob("*.json.gz"))
+LANDSCAPES = sorted((ROOT / "tests/data/landscapes").rglob("*.json.gz"))
 RECORDED = ROOT / "tests/data/landscapes/sdd_block128_density25.json.gz"
 # Braces, a quote and a two-byte letter inside a string, to trip a reader that mends cut files carelessly.
 LABEL = '}é"{'
@@ -106,7 +106,7 @@ def test_the_order_of_entries_does_not_reach_the_strategy(write):
 
 def test_learned_reaches_its_target_on_the_recorded_triton_spaces():
     landscapes = [read_landscape(path) for path in LANDSCAPES]
-    assert len(landscapes) == 12
+    assert len(landscapes) == 14
     fractions = [
         replay_landscape(landscape, budget=32, seed=seed, strategy="learned").fraction_of_best
         for landscape in landscapes
