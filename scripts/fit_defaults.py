@@ -6,12 +6,14 @@ rules that are clearly better than the kernel's plain default are written.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +30,8 @@ GAIN_PER_SHAPE = 0.02
 WORTH_SHIPPING = 1.03
 
 
-class Example(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Example:
     shape: Shape
     features: dict[str, Scalar]
     default_loss: float
@@ -72,7 +75,7 @@ def examples_in(archive: snapshots.Archive) -> dict[tuple[KernelSpec, str | None
 
 def fit(examples: Sequence[Example]) -> tuple[float, Rule]:
     """Grows a whole tree, and keeps the splits that pay for themselves. Returns its gain too."""
-    leaf = _leaf(examples)
+    leaf = _leaf(tuple(examples))
     best = max(_splits(examples), key=lambda split: _leaf(split[1])[0] + _leaf(split[2])[0], default=None)
     if best is None:
         return leaf
@@ -81,7 +84,8 @@ def fit(examples: Sequence[Example]) -> tuple[float, Rule]:
     return (gain, best[0] | {"yes": yes, "no": no}) if gain > leaf[0] else leaf
 
 
-def _leaf(examples: Sequence[Example]) -> tuple[float, Rule]:
+@functools.cache
+def _leaf(examples: tuple[Example, ...]) -> tuple[float, Rule]:
     totals: Counter[str] = Counter()
     for example in examples:
         totals.update(example.gains)
@@ -89,7 +93,7 @@ def _leaf(examples: Sequence[Example]) -> tuple[float, Rule]:
     return (gain, {"config": json.loads(text)}) if gain > GAIN_PER_SHAPE * len(examples) else (0, {"config": None})
 
 
-def _splits(examples: Sequence[Example]) -> Iterator[tuple[Rule, list[Example], list[Example]]]:
+def _splits(examples: Sequence[Example]) -> Iterator[tuple[Rule, tuple[Example, ...], tuple[Example, ...]]]:
     for name in examples[0].features:
         values: list[Any] = sorted({each.features[name] for each in examples})
         tests: list[Rule] = [{"feature": name, "equals": value} for value in values]
@@ -97,9 +101,9 @@ def _splits(examples: Sequence[Example]) -> Iterator[tuple[Rule, list[Example], 
             middles = (round(math.sqrt(low * high), 3) for low, high in itertools.pairwise(values))
             tests = [{"feature": name, "at_most": middle} for middle in middles]
         for test in tests:
-            yes = [each for each in examples if fitted.passes(test, each.features)]
+            yes = tuple(each for each in examples if fitted.passes(test, each.features))
             if SMALLEST_LEAF <= len(yes) <= len(examples) - SMALLEST_LEAF:
-                yield test, yes, [each for each in examples if not fitted.passes(test, each.features)]
+                yield test, yes, tuple(each for each in examples if each not in yes)
 
 
 def judge(spec: KernelSpec, examples: Sequence[Example]) -> Verdict:
@@ -127,7 +131,9 @@ def main() -> None:
         "| kernel | shapes | plain default | at worst | fitted | at worst | slower than plain | never timed | shipped |"
     )
     print("|---" * 9 + "|")
-    for (spec, arch), examples in examples_in(snapshots.shipped_archive()).items():
+    for (spec, arch), examples in sorted(
+        examples_in(snapshots.shipped_archive()).items(), key=lambda item: item[0][0].name
+    ):
         verdict = judge(spec, examples)
         if is_shipped := verdict.default / verdict.fitted >= WORTH_SHIPPING:
             dtypes = {shape["dtype"] for each in examples for shape in (each.shape, *spec.twins(each.shape))}

@@ -25,6 +25,8 @@ QUIET_RAY = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_health_check_period_ms": "500",
+    # At Ray's usual low priority, its workers would wait for every other test.
+    "RAY_worker_niceness": "0",
     "TRITON_INTERPRET": "1",
 }
 
