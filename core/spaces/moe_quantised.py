@@ -41,7 +41,9 @@ def _suits_vectors(tiling: Tiling, product: str, shape: Shape) -> bool:
     picks, depth = picks_and_depth(shape, product)
     fills_threads = picks * tiling.k == tiling.warps * _columns_of_a_warp(shape)
     is_narrowest = tiling.warps == 1 or tiling.k == 128
-    return fills_threads and (tiling.k < 2 * depth or is_narrowest) and shape["dtype"] != "float32"
+    # MXFP4's tiny decoded values times an input stay within fp32 only for inputs in the range of fp16.
+    dtypes = ("float16",) if shape["weights"] == "mxfp4" else ("float16", "bfloat16")
+    return fills_threads and (tiling.k < 2 * depth or is_narrowest) and shape["dtype"] in dtypes
 
 
 def default_for_few(shape: Shape, product: str) -> Tiling:

@@ -62,6 +62,7 @@ OTHERS = [
     ("moe", LAYER | {"tokens": 8192, "width": 1088}),
     ("moe", LAYER | {"tokens": 64, "dtype": "float32"}),
     *(("moe", LAYER | {"tokens": n, "weights": each}) for n in (1, 4, 8, 32, 256) for each in ("fp8_block", "mxfp4")),
+    ("moe", LAYER | {"tokens": 1, "weights": "mxfp4", "dtype": "float16"}),
 ]
 
 

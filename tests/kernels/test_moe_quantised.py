@@ -156,6 +156,7 @@ def test_activations_are_quantised_by_token_and_run_with_the_references_bits(dev
 
 
 FEW = {"tokens": 2, "activation": "gpt_oss"}
+HALF = FEW | {"dtype": "float16"}
 LAYERS = {
     "fp8-low": ("fp8_block", LOW, LOW, {"hidden": 256, "local_share": 0.5}, {}),
     "fp8-wide": ("fp8_block", WIDE, PERSISTENT, {"tokens": 70, "width": 256}, {"power_of_two_scales": True}),
@@ -167,8 +168,8 @@ LAYERS = {
     "fp8-vectors-ragged": ("fp8_block", VECTORS, LOW, {"tokens": 1, "hidden": 136, "width": 200}, {}),
     "fp8-wide-vectors": ("fp8_block", WIDE, VECTORS, {"tokens": 1, "width": 192}, {"power_of_two_scales": True}),
     "fp8-vectors-paired": ("fp8_block", VECTORS, VECTORS, FEW | {"hidden": 32, "width": 160}, {}),
-    "mxfp4-vectors": ("mxfp4", VECTORS, VECTORS, FEW | {"hidden": 160, "width": 160, "local_share": 0.5}, {}),
-    "mxfp4-vectors-low": ("mxfp4", VECTORS, LOW, {"tokens": 1, "width": 32, "dtype": "float32"}, {}),
+    "mxfp4-vectors": ("mxfp4", VECTORS, VECTORS, HALF | {"hidden": 160, "width": 160, "local_share": 0.5}, {}),
+    "mxfp4-vectors-low": ("mxfp4", VECTORS, LOW, {"tokens": 1, "width": 32, "dtype": "float16"}, {}),
     "mxfp4-low": ("mxfp4", LOW, DEEP, {"hidden": 160, "width": 96, "activation": "gpt_oss"}, {}),
     "mxfp4-wide": ("mxfp4", WIDE, WIDE, {"tokens": 70, "hidden": 96, "width": 160, "activation": "gpt_oss"}, {}),
     "mxfp4-halves": ("mxfp4", DEEP, LOW, {"hidden": 288, "width": 32, "dtype": "float16"}, {"scale": 0.5}),
@@ -187,6 +188,15 @@ def test_the_layer_matches_its_reference(device, name):
     assert find_difference(found, expected, MOE.tolerance(shape)) is None
     # The tolerance allows for a value that is rounded the other way, which must be rare.
     assert (found.float() - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("power", [70, -100])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_mxfp4_takes_inputs_of_any_size_that_its_scales_make_up_for(device, dtype, power):
+    shape, request = drawn(device, "mxfp4", tokens=1, dtype=dtype)
+    request = request._replace(x=request.x * 2.0**power, w1_scale=(request.w1_scale.int() - power).byte())
+    assert find_difference(fused_experts(**arguments_of(request)), MOE.reference(request), MOE.tolerance(shape)) is None
+    assert not any("scaled_vectors" in config.values() for config in MOE.configs(shape))
 
 
 def test_mxfp4_gives_what_its_dequantised_weights_give(device):
