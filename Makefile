@@ -31,7 +31,7 @@ test-servers: build/frameworks/vllm/installed build/frameworks/sglang/installed
 
 # Against the real transformers, which is kept out of the environment.
 test-transformers: build/transformers/installed
-	PYTHONPATH="$(CURDIR)/build/transformers" $(VENV)/bin/pytest -q tests/integrations/test_transformers.py
+	PYTHONPATH="$(CURDIR)/build/transformers" $(VENV)/bin/pytest -q tests/integrations/test_transformers*.py
 
 # Takes over the real fla, Liger, Mamba and Unsloth, on the CPU.
 test-libraries: build/libraries/installed

@@ -48,7 +48,7 @@ run_step() {
     client_tests) "${pytest[@]}" tests/client/test_{client,runtime,precompile}.py tests/core/test_shipped.py ;;
     own_kernel_tests) "${pytest[@]}" tests/decorated ;;
     exhaustive_tests) "${pytest[@]}" -m exhaustive tests/end_to_end/test_outages.py tests/api/test_openapi.py ;;
-    transformers_tests) with_transformers "${pytest[@]}" -n 8 tests/integrations/test_transformers.py ;;
+    transformers_tests) with_transformers "${pytest[@]}" -n 8 tests/integrations/test_transformers*.py ;;
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
     end_to_end | routing_and_swiglu | blocksparse | attention | client_cost)
       timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
