@@ -1,6 +1,7 @@
 """Gives a program a served config by name, and launches a `Tunable`."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tiletune.client import resolver
@@ -83,35 +84,46 @@ def tuned_shapes(kernel: Kernel) -> list[Shape]:
     return [kernel.spec.shape(problem.shape) for problem in usable]
 
 
-def launch(tunable: Tunable, shape: Shape, device: "torch.device", config: Config | None, *inputs: Any) -> Any:
+def launch(
+    tunable: Tunable,
+    shape: Shape,
+    device: "torch.device",
+    config: Config | None,
+    *inputs: Any,
+    launcher: Callable[..., Any] | None = None,
+) -> Any:
     """Runs `tunable.launch` with `config` if there is one, else with the best config that Triton accepts.
 
     After a refusal the whole launcher runs again, so it may write to its inputs only in its last kernel.
+    `launcher` is called in place of `tunable.launch`, and must launch the same.
     """
+    launcher = launcher or tunable.launch
     if config is not None:
         if not tunable.allows(config, shape):
             raise BadInput(
                 f"{config} is not a config of {tunable.name} for {describe(shape)}; `tiletune kernels` lists the space"
             )
-        return tunable.launch(config, *inputs)
+        return launcher(config, *inputs)
     key = (tunable, device.index, *shape.values())
     if (hit := resolver.current_resolver.hits.get(key)) is not None:
         answer, count = hit
         count[0] += 1
         try:
-            return tunable.launch(answer.config, *inputs)
+            return launcher(answer.config, *inputs)
         except Exception as error:  # Inputs that the shape does not describe can call for another binary.
             if not is_refusal(error):
                 raise
-    return _launch_first(key, tunable, shape, device.index, inputs)
+    return _launch_first(key, tunable, shape, device.index, launcher, inputs)
 
 
-def _launch_first(key: tuple[Any, ...], tunable: Tunable, shape: Shape, gpu: int | None, inputs: Any) -> Any:
+def _launch_first(
+    key: tuple[Any, ...], tunable: Tunable, shape: Shape, gpu: int | None, launcher: Callable[..., Any], inputs: Any
+) -> Any:
     current = resolver.current_resolver
     tunable.note_lookup(shape)
     launched, result = current.launch_first(
         current.candidates(tunable, shape, probe(gpu)),
-        lambda candidate: functools.partial(tunable.launch, candidate.config, *inputs),
+        lambda candidate: functools.partial(launcher, candidate.config, *inputs),
     )
     if not launched.is_stopgap:
         resolver.remember(current.hits, key, (launched.answer, counted(current.loader.url, launched, shape)))

@@ -17,6 +17,7 @@ from tiletune.kernels.routing.request import Request as RoutingRequest
 
 _MAP_BLOCK = 256
 _SUM_BLOCK = 1024
+_ONE_LAUNCH: Config = {"LAUNCHES": 1, "num_warps": 4}
 
 
 def local_ids(request: Request) -> torch.Tensor:
@@ -39,7 +40,11 @@ def sort_slots(gates: torch.Tensor, ids: torch.Tensor, experts: int) -> Outputs:
 @functools.lru_cache(maxsize=1024)
 def _sort_config(tokens: int, experts: int, topk: int) -> Config:
     # Routing's default, and not its winner, so that a winner of the layer stands for all of its launches.
-    return routing.SPACE.default({"tokens": tokens, "experts": experts, "topk": topk, "dtype": "bfloat16"})
+    shape = {"tokens": tokens, "experts": experts, "topk": topk, "dtype": "bfloat16"}
+    default = routing.SPACE.default(shape)
+    # With no logits to rank, one launch is the faster for more tokens than in routing.
+    is_few = tokens * topk <= 256 and routing.SPACE.constraint(_ONE_LAUNCH, shape)
+    return _ONE_LAUNCH if is_few and default["LAUNCHES"] > 1 else default
 
 
 def launch_sum(

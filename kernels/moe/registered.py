@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tiletune.client.runtime import launch
+from tiletune.compat.launch_plans import LaunchPlans
 from tiletune.core.spaces.moe_tilings import UNQUANTISED
 from tiletune.core.values import Config
 from tiletune.kernels.moe.gradient import gradients
@@ -27,6 +28,7 @@ _REQUEST = (
     "Tensor? w1_scale, Tensor? w2_scale, str activation, float alpha, float? limit, bool interleaved, "
     "bool weights_on_input, float scale, float local_share, str weights, int block, bool power_of_two_scales"
 )
+_PLANS = LaunchPlans()
 
 
 def run_experts(request: Request, out: torch.Tensor | None, config: Config | None) -> torch.Tensor:
@@ -66,8 +68,16 @@ def _run(request: Request, out: torch.Tensor | None, config: Config | None) -> t
         bind_context(x)
         for run in runs:
             part, rows = (request, out) if len(runs) == 1 else (request.of_tokens(run), out[run])
-            launch(MOE, part.shape(), x.device, config, part, rows)
+            launch(MOE, part.shape(), x.device, config, part, rows, launcher=_launch_by_plan)
     return out
+
+
+def _launch_by_plan(config: Config, request: Request, out: torch.Tensor) -> None:
+    """The launcher's Python takes longer than a decoding step's kernels."""
+    fields: tuple[Any, ...] = request
+    apart = None if out.data_ptr() == request.x.data_ptr() else out
+    options, tensors = (*config.items(), *fields[TENSORS:]), (apart, *fields[:TENSORS])
+    _PLANS.run(lambda: MOE.launch(config, request, out), options, tensors)
 
 
 def _run_arguments(*arguments: Any) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from tiletune.core.sizes import ceil_div
-from tiletune.core.spaces.moe_tilings import UNQUANTISED, WEIGHT_FORMATS
+from tiletune.core.spaces.moe_tilings import MXFP4_BLOCK, UNQUANTISED, WEIGHT_FORMATS
 from tiletune.core.values import Shape
 from tiletune.kernels.moe.quantised.formats import EXPONENTS, checked_block, checked_weights
 from tiletune.kernels.routing.outputs import HEIGHTS, MOST_EXPERTS, MOST_TILES_PER_EXPERT
@@ -73,9 +73,10 @@ class Request(NamedTuple):
     def runs(self) -> list[slice]:
         """Runs of tokens of about one length, for each of which the workspace is within its bound."""
         (tokens, topk), (_, hidden, width) = self.topk_ids.shape, self.sizes()
-        # Quantised weights multiply a prepared copy of each product's input.
-        values = hidden + width if self.weights == UNQUANTISED else hidden + 2 * width + ceil_div(hidden, topk)
-        slots = min(LARGEST_WORKSPACE // (values * self.x.itemsize), _MOST_SLOTS)
+        # Quantised weights multiply a prepared copy of each product's input. In fp8, 32 values may have a scale.
+        prepared_size = {UNQUANTISED: 0, "fp8_block": 1 + 4 / 32}.get(self.weights, self.x.itemsize)
+        per_slot = (hidden + width) * self.x.itemsize + (width + hidden / topk) * prepared_size
+        slots = min(int(LARGEST_WORKSPACE / per_slot), _MOST_SLOTS)
         count = ceil_div(tokens, max(1, slots // topk))
         return [slice(tokens * run // count, tokens * (run + 1) // count) for run in range(count)]
 
@@ -123,7 +124,9 @@ def checked_request(
     if not 1 <= experts <= MOST_EXPERTS or hidden == 0 or width == 0:
         raise ValueError(f"w2 has shape {list(w2.shape)}, but needs 1 to {MOST_EXPERTS} experts that are not empty")
     rows = width if activation == "relu2" else 2 * width
-    columns = ceil_div(hidden, 2) if weights == "mxfp4" else hidden
+    if weights == "mxfp4" and hidden % MXFP4_BLOCK:
+        raise ValueError(f"x has {hidden} columns, but mxfp4 weights need a multiple of {MXFP4_BLOCK}")
+    columns = hidden // 2 if weights == "mxfp4" else hidden
     _check_shape("w1", w1, (experts, rows, columns), f"for {activation} and w2 of shape {list(w2.shape)}")
     _check_ids("topk_ids", topk_ids, 2, x.device)
     if not 1 <= topk_ids.shape[1] <= MOST_PICKS:

@@ -11,7 +11,7 @@ import triton.language as tl
 from tiletune.kernels.blocksparse.tiles import accumulate, no_sums, upright
 from tiletune.kernels.moe.activations import activate
 from tiletune.kernels.shared.floats import round_to
-from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
+from tiletune.kernels.shared.hardware import await_earlier_kernels, await_product, let_next_kernel_start
 from tiletune.kernels.shared.tile_io import DESCRIPTOR, POINTER
 
 # So many row tiles of an expert run side by side, and share its weights in L2.
@@ -22,8 +22,23 @@ _BAND = tl.constexpr(16)
 def find_tile(tables: tl.tuple, work: tl.tensor, column_tiles: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Its expert, first position, number of rows and column tile."""
     entry = tl.load(tables[0] + work // column_tiles)
+    expert, first, count, column = tile_of(entry, tables[1], work, column_tiles, M, "")
+    return expert, first, count, column
+
+
+@triton.jit
+def tile_of(
+    entry: tl.tensor,
+    offsets_ptr: tl.tensor,
+    work: tl.tensor,
+    column_tiles: tl.tensor,
+    M: tl.constexpr,
+    CACHE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """The same, from its entry in the tile map."""
     expert, number = entry & 0xFFFF, entry >> 16
-    start, end = tl.load(tables[1] + expert) + number // _BAND * (_BAND * M), tl.load(tables[1] + expert + 1)
+    start = tl.load(offsets_ptr + expert, cache_modifier=CACHE) + number // _BAND * (_BAND * M)
+    end = tl.load(offsets_ptr + expert + 1, cache_modifier=CACHE)
     band = tl.minimum(tl.cdiv(end - start, M), _BAND)
     place = number % _BAND * column_tiles + work % column_tiles
     first = start + place % band * M
@@ -151,6 +166,8 @@ def _compute_tile(
             inputs = tl.load(row_ptrs + columns.to(tl.int64) * left[1][1], mask=inside, other=0)
         factors = _weight_tile(weights, (expert, row, step * K), sizes, N, K, HALVES, FORM)
         sums = accumulate(sums, inputs, factors, SWAP, PRECISION)
+        if SWAP and HALVES == 2 and FORM != POINTER:  # Triton joins the halves in registers.
+            sums = await_product(sums, ARCH)
     values = activated(upright(sums, SWAP), finish, tile, row, sizes[0], HALVES, ACTIVATION)
     store_tile(result, values, tile, sizes[2], WHOLE, ARCH)
 

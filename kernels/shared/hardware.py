@@ -25,3 +25,15 @@ def let_next_kernel_start(ARCH: tl.constexpr) -> None:
     """
     if ARCH >= HOPPER:
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_product(sums: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """Ends a step of a loop whose `tl.dot` takes its first operand from registers.
+
+    On Hopper, Triton 3.6 lets the next step overwrite those while the product still reads them (its issue 9433). Using
+    the sums makes it wait, and this use costs no instruction.
+    """
+    if ARCH == HOPPER:
+        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [sums], tl.float32, is_pure=True, pack=1)
+    return sums

@@ -30,6 +30,16 @@ def test_a_direct_launch_calls_the_binary_that_triton_would(tmp_path):
     assert run_uninterpreted(tmp_path, "direct_launches") == "9 binaries\n"
 
 
+def test_a_plan_makes_the_launches_of_the_call_that_it_stands_for(tmp_path):
+    assert run_uninterpreted(tmp_path, "planned_launches") == "checked\n"
+
+
+@pytest.mark.oldest_triton
+@pytest.mark.parametrize("which", ["defaults", pytest.param("all", marks=pytest.mark.exhaustive)])
+def test_no_product_reads_registers_that_its_loop_is_writing(which, tmp_path):
+    assert run_uninterpreted(tmp_path, "register_operands", which) == ""
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

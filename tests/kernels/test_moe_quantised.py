@@ -13,9 +13,9 @@ from tiletune.core.spaces.moe_tilings import Tiling, config_of
 from tiletune.kernels.moe import fused_experts, fused_experts_torch, moe, moe_torch
 from tiletune.kernels.moe.grouping import sort_slots
 from tiletune.kernels.moe.quantised import launcher
-from tiletune.kernels.moe.quantised.decoding import decode_mxfp4, in_decoded_order, scale_of
+from tiletune.kernels.moe.quantised.decoding import decode_lowered, in_decoded_order, scale_of
+from tiletune.kernels.moe.quantised.fp8_sums import fp8_product
 from tiletune.kernels.moe.quantised.reference import dequantise_fp8, dequantise_mxfp4, through_fp8
-from tiletune.kernels.moe.quantised.sums import fp8_product
 from tiletune.kernels.moe.request import checked_request
 from tiletune.kernels.moe.tuning import MOE
 from tiletune.kernels.moe.vector_launcher import launch_by_token
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 LOW = Tiling("scaled", 16, 64, 128, 4, 3)
 WIDE = Tiling("scaled", 64, 256, 128, 8, 3, 2)
 DEEP = Tiling("scaled", 32, 128, 256, 4, 3, 2)
+NARROW = Tiling("scaled", 16, 32, 128, 2, 3, 2)
 PERSISTENT = Tiling("scaled_persistent", 64, 128, 128, 4, 3)
 VECTORS = Tiling("scaled_vectors", 1, 16, 128, 4, 1)
 CODES = [sign * magnitude for sign in (1, -1) for magnitude in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -50,27 +51,27 @@ def assert_same_bits(found, expected):
 
 
 @triton.jit
-def _decode(words_ptr, exponents_ptr, order_ptr, out_ptr, scales_ptr, ARCH: tl.constexpr):
+def _decode(words_ptr, exponents_ptr, out_ptr, scales_ptr, IN_FP16: tl.constexpr, ARCH: tl.constexpr):
     rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 128)[None, :]
-    exponents = tl.load(exponents_ptr + rows * 4 + tl.arange(0, 4)[None, :])
-    values = decode_mxfp4(tl.load(words_ptr + rows * 16 + tl.arange(0, 16)[None, :]), exponents, False, ARCH)
-    tl.store(out_ptr + rows * 128 + in_decoded_order(tl.load(order_ptr + columns)), values.to(tl.float32))
+    exponents = tl.load(exponents_ptr + rows * 4 + tl.arange(0, 4)[None, :]).to(tl.int32)
+    values = decode_lowered(tl.load(words_ptr + rows * 16 + tl.arange(0, 16)[None, :]), exponents, IN_FP16, ARCH)
+    tl.store(out_ptr + rows * 128 + in_decoded_order(columns, 0)[0], values.to(tl.float32) * 32)
     tl.store(scales_ptr + rows * 4 + tl.arange(0, 4)[None, :], scale_of(exponents))
 
 
 @pytest.mark.oldest_triton
-def test_mxfp4_is_decoded_exactly_for_every_code_and_scale(device):
+@pytest.mark.parametrize(("in_fp16", "smallest"), [(False, 0), (True, 109)])
+def test_mxfp4_is_decoded_exactly_for_every_code_and_every_scale_of_the_short_way(device, in_fp16, smallest):
     # Each block has one of the 256 scales, and all codes twice, in an order of its own.
     codes = torch.stack([torch.randperm(32, generator=torch.Generator().manual_seed(n)) % 16 for n in range(256)])
     exact = torch.tensor(CODES, dtype=torch.float64)[codes] * torch.tensor(POWERS, dtype=torch.float64)[:, None]
-    expected = exact.float().view(64, 128).to(device)
+    expected = exact.float().to(device)
     packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(device, torch.uint8).view(64, 64)
     exponents = torch.arange(256, device=device).to(torch.uint8).view(64, 4)
     out, scales = torch.empty_like(expected), torch.empty(256, device=device)
-    order = torch.arange(128, device=device)
-    _decode[(1,)](packed.view(torch.int32), exponents, order, out, scales, launcher_for(device).arch)
-    assert_same_bits(out, expected)
-    assert_same_bits(dequantise_mxfp4(packed, exponents), expected)
+    _decode[(1,)](packed.view(torch.int32), exponents, out, scales, in_fp16, launcher_for(device).arch)
+    assert_same_bits(out[smallest:134], expected[smallest:134])
+    assert_same_bits(dequantise_mxfp4(packed, exponents), expected.view(64, 128))
     assert_same_bits(scales, torch.tensor(POWERS, device=device))
 
 
@@ -97,16 +98,31 @@ def test_fp8_is_decoded_exactly_for_every_code(device):
     torch.testing.assert_close(scaled, expected * (2 + 6 * (torch.arange(256, device=device) > 127)), equal_nan=True)
 
 
-@pytest.mark.parametrize("largest", [133, 134, 252, 255])
-def test_tiles_decode_exactly_on_either_side_of_the_largest_scale_that_one_product_takes(device, largest):
-    _, request = drawn(device, "mxfp4", tokens=32, hidden=256, width=32, experts=1, topk=1)
+def second_product_of_tiles(device, dtype, tiling, exponents, factor=1.0, zeros=slice(0)):
+    """Of `factor` times the identity, with 256 rows of all codes; and what it should be."""
+    _, request = drawn(device, "mxfp4", tokens=32, hidden=256, width=32, experts=1, topk=1, dtype=dtype)
     codes = (torch.arange(256, device=device)[:, None] + torch.arange(32, device=device)) % 16
-    packed, exponents = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), torch.arange(256, device=device)[:, None]
-    # Above 252 a weight is infinite, and its product with a zero is NaN.
-    exponents = exponents.where(exponents <= min(largest, 252), largest).byte()
+    packed, exponents = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), exponents.to(device).byte()[:, None]
+    packed[zeros] = 0
     request, order = request._replace(w2=packed[None], w2_scale=exponents[None]), sort_slots(*request[3:5], 1)
-    found = launcher.launch_second(LOW, request, torch.eye(32, device=device).bfloat16(), order)
-    torch.testing.assert_close(found.T.float(), dequantise_mxfp4(packed, exponents), atol=0, rtol=0, equal_nan=True)
+    found = launcher.launch_second(tiling, request, torch.eye(32).to(request.x) * factor, order)
+    return found.T, (dequantise_mxfp4(packed, exponents) * factor).to(found.dtype)
+
+
+@pytest.mark.parametrize(("largest", "tiling"), [(133, LOW), (134, NARROW), (252, WIDE), (255, LOW)])
+def test_tiles_decode_every_scale_exactly_on_either_side_of_the_largest_of_the_short_way(device, largest, tiling):
+    exponents = torch.arange(256)
+    # Above 252 a weight is infinite, and its product with a zero is NaN.
+    exponents = exponents.where(exponents <= min(largest, 252), largest)
+    found, expected = second_product_of_tiles(device, "bfloat16", tiling, exponents)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("byte", "power"), [(100, 14), (108, 10), (109, 8), (133, 0), (145, -14)])
+def test_fp16_inputs_meet_weights_that_fp16_cannot_hold(device, byte, power):
+    exponents = torch.full((256,), byte).index_fill(0, torch.arange(8), 0)
+    found, expected = second_product_of_tiles(device, "float16", WIDE, exponents, 2.0**power, zeros=slice(8))
+    assert torch.equal(found, expected) and expected.isfinite().all() and expected.count_nonzero() == 248 * 28
 
 
 def second_product_of_vectors(device, weights, values, w2, w2_scale):
@@ -173,6 +189,8 @@ LAYERS = {
     "mxfp4-low": ("mxfp4", LOW, DEEP, {"hidden": 160, "width": 96, "activation": "gpt_oss"}, {}),
     "mxfp4-wide": ("mxfp4", WIDE, WIDE, {"tokens": 70, "hidden": 96, "width": 160, "activation": "gpt_oss"}, {}),
     "mxfp4-halves": ("mxfp4", DEEP, LOW, {"hidden": 288, "width": 32, "dtype": "float16"}, {"scale": 0.5}),
+    "mxfp4-narrow": ("mxfp4", NARROW, NARROW, {"tokens": 9, "hidden": 160, "width": 64}, {}),
+    "mxfp4-half-runs": ("mxfp4", NARROW._replace(n=64), LOW, {"width": 160, "activation": "relu2"}, {}),
     "mxfp4-pointers": ("mxfp4", LOW, LOW, {"hidden": 64, "width": 64, "dtype": "float32"}, {}),
 }
 
@@ -196,7 +214,7 @@ def test_mxfp4_takes_inputs_of_any_size_that_its_scales_make_up_for(device, dtyp
     shape, request = drawn(device, "mxfp4", tokens=1, dtype=dtype)
     request = request._replace(x=request.x * 2.0**power, w1_scale=(request.w1_scale.int() - power).byte())
     assert find_difference(fused_experts(**arguments_of(request)), MOE.reference(request), MOE.tolerance(shape)) is None
-    assert not any("scaled_vectors" in config.values() for config in MOE.configs(shape))
+    assert (MOE.default(shape)["up_kind"] == "scaled_vectors") == (dtype == "bfloat16")
 
 
 def test_mxfp4_gives_what_its_dequantised_weights_give(device):
@@ -290,6 +308,13 @@ def test_wrong_arguments_are_named(device, weights, name, change, message):
     arguments = arguments_of(drawn(device, weights)[1])
     with pytest.raises(ValueError, match=message):
         checked_request(**arguments | {name: change(arguments[name])})
+
+
+def test_mxfp4_refuses_a_hidden_size_that_ends_inside_a_block(device):
+    arguments = arguments_of(drawn(device, "mxfp4", hidden=64)[1])
+    cut = {name: arguments[name][:, :63] for name in ("x", "w2", "w2_scale")}
+    with pytest.raises(ValueError, match="x has 63 columns, but mxfp4 weights need a multiple of 32"):
+        fused_experts(**arguments | cut | {"w1_scale": arguments["w1_scale"][..., :1]})
 
 
 @pytest.mark.parametrize("weights", ["fp8_block", "mxfp4"])

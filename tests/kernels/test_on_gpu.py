@@ -9,6 +9,8 @@ import torch
 from tests.kernels.common import assert_same_leaves, poisoned
 from tests.kernels.products import BANDS, PERSISTENT, ROWS, SAMPLED, Product, assert_matches
 from tiletune.kernels.blocksparse import matmul
+from tiletune.kernels.moe.registered import run_experts
+from tiletune.kernels.moe.tuning import MOE
 from tiletune.kernels.routing import routing, routing_torch
 from tiletune.kernels.swiglu import PrecisionConfig, swiglu, swiglu_torch
 
@@ -56,6 +58,17 @@ def test_repeated_launches_tell_alignments_and_special_sizes_apart(device):
         assert_same_leaves(poisoned(routing, a, 4), routing_torch(a, 4))
         for each in (a, a.flatten()[: 2 * rows]):
             torch.testing.assert_close(poisoned(swiglu, each, 1.0, precision), swiglu_torch(each, 1.0, precision))
+
+
+@pytest.mark.parametrize("weights", ["unquantised", "fp8_block", "mxfp4"])
+@pytest.mark.parametrize("tokens", [1, 24, 600])
+def test_a_planned_call_of_the_experts_gives_the_launchers_bits_for_other_tensors(device, weights, tokens):
+    sizes = {"tokens": tokens, "hidden": 512, "width": 256, "experts": 8, "topk": 2, "local_share": 0.5}
+    shape, kept = MOE.spec.shape(sizes | {"dtype": "bfloat16", "activation": "gpt_oss", "weights": weights}), []
+    for _ in range(4):
+        kept += MOE.make_inputs(shape, device)
+        found = poisoned(run_experts, kept[-1], None, MOE.default(shape))
+        assert torch.equal(found, MOE.launch(MOE.default(shape), kept[-1]))
 
 
 def test_first_launches_inside_graph_capture(device):

@@ -15,7 +15,7 @@ BUILD_AND_CHECK = {
     "blocksparse": ("9936f9addcc3e8db", "6d3a7ee41261818c"),
     "ceiling_copy": ("04413620be210662", "2996a60944fbf650"),
     "ceiling_matmul": ("a9591c7095bd7974", "7e21397b4b20e99b"),
-    "moe": ("078e79922e0f8e69", "dc095e12805a7ba9"),
+    "moe": ("1dd56b2e327c3291", "7a670bceeced7195"),
     "routing": ("5d01a9cbeb71a2a5", "676e4f592b1d9fbb"),
     "swiglu": ("c28d9cab61a23e91", "592a4b90279363ae"),
 }

@@ -8,7 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tiletune.compat.direct_launch import HOPPER, launcher_for
 from tiletune.compat.environment import interpreting
 from tiletune.core.sizes import ceil_div
-from tiletune.core.spaces.moe_tilings import Tiling
+from tiletune.core.spaces.moe_tilings import MXFP4_BLOCK, Tiling
 from tiletune.kernels.moe.grouped import Epilogue, allocate, device_facts, first_operands, with_strides
 from tiletune.kernels.moe.quantised.formats import as_read
 from tiletune.kernels.moe.quantised.product import quantised_product
@@ -20,7 +20,9 @@ from tiletune.kernels.shared.tile_io import DESCRIPTOR, POINTER
 
 FIRST_WITH_FP8 = 89
 _MXFP4_RUN = 128
-_PREPARED_ROWS, _PREPARED_COLUMNS = 4, 256
+_PREPARED_COLUMNS = 256
+# From this many values on, a program prepares more rows, so that enough loads are in flight.
+_MANY_VALUES = 2**22
 _REGISTERS, _REGISTERS_BESIDE_SUMS = 65536, 96
 
 
@@ -43,7 +45,7 @@ def lacking_hardware(weights: str, device: torch.device) -> str | None:
 
 
 def launch_first(tiling: Tiling, request: Request, order: Outputs, may_prepare: bool) -> torch.Tensor | Prepared:
-    """Gives a row for each position. They are prepared for the second product if a tile holds whole runs."""
+    """Gives a row for each position. They are prepared for the second product if a tile is wide enough."""
     assert request.w1_scale is not None
     # Alternating rows stay together, since they share their blocks of fp8 scales.
     (w1, w1_scale), epilogue = first_operands(request, order, request.interleaved, request.w1, request.w1_scale)
@@ -52,7 +54,7 @@ def launch_first(tiling: Tiling, request: Request, order: Outputs, may_prepare: 
 
 def launch_second(tiling: Tiling, request: Request, values: torch.Tensor | Prepared, order: Outputs) -> torch.Tensor:
     assert request.w2_scale is not None
-    left = values if isinstance(values, Prepared) else prepare(values, request)
+    left = values if isinstance(values, Prepared) else prepare(values, request, is_between=True)
     rows = _launch(tiling, request, left, (request.w2[:, None], request.w2_scale[:, None]), order, Epilogue(), False)
     assert not isinstance(rows, Prepared)
     return rows
@@ -71,14 +73,14 @@ def _allocate_prepared(rows: int, columns: int, request: Request) -> Prepared:
     return Prepared(values, length, x.new_empty(runs, rows, dtype=torch.float32))
 
 
-def prepare(source: torch.Tensor, request: Request) -> Prepared:
+def prepare(source: torch.Tensor, request: Request, is_between: bool = False) -> Prepared:
     rows, columns = source.shape
-    prepared = _allocate_prepared(rows, columns, request)
+    prepared, height = _allocate_prepared(rows, columns, request), 4 if rows * columns < _MANY_VALUES else 16
     launcher_for(source.device)(
         prepare_rows,
-        ceil_div(rows, _PREPARED_ROWS) * ceil_div(columns, _PREPARED_COLUMNS),
+        ceil_div(rows, height) * ceil_div(columns, _PREPARED_COLUMNS),
         (with_strides(source), tuple(prepared), rows, columns),
-        (_PREPARED_ROWS, _PREPARED_COLUMNS, _run_of(request), request.power_of_two_scales),
+        (height, _PREPARED_COLUMNS, _run_of(request), request.power_of_two_scales, is_between),
         4,
     )
     return prepared
@@ -109,15 +111,15 @@ def _launch(
     if tma and not is_first and m >= 64:
         load = TensorDescriptor(left.values, list(left.values.shape), [left.length, 1], [m, k])
     store_width = tile_columns // 2 if tile_columns > 16 * tiling.warps else tile_columns
-    if may_prepare and tile_columns >= run:
+    if may_prepare and tile_columns >= (run if is_fp8 else MXFP4_BLOCK):
         result, store, prepared = x, None, _allocate_prepared(slots, columns, request)
     else:
         result, store = allocate(x, slots, columns, m, store_width, tma and is_persistent)
 
-    level, column_tiles = HEIGHTS.index(m), ceil_div(columns, tile_columns)
+    level, column_tiles = HEIGHTS.index(m), ceil_div(prepared.length if prepared else columns, tile_columns)
     tile_map = order.tile_maps[level * (len(order.tile_maps) // len(HEIGHTS)) :]
     programs, (multiprocessors, shared_memory) = most_tiles(slots, experts, m) * column_tiles, device_facts(x.device)
-    stage = m * k * left.values.itemsize + (n * k + 4 * (m + n) if is_fp8 else n * k // 2 + n * k // 32)
+    stage = m * k * left.values.itemsize + (n * k + 4 * (m + n) if is_fp8 else n * k // 2)
     kept = m * store_width * x.itemsize if is_persistent else 0
     if not is_fp8 and launcher_for(x.device).arch != HOPPER.value:
         kept += n * k * x.itemsize  # Elsewhere the decoded weights may pass through shared memory.
@@ -136,7 +138,7 @@ def _launch(
             request.topk_ids.shape[1],
             load,
             source,
-            weights.stride() if source is weights else None,
+            with_strides(weights),
             with_strides(scales),
             result,
             store,

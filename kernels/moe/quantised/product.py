@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from tiletune.kernels.moe.quantised.fp8_sums import fp8_sums
+from tiletune.kernels.moe.quantised.mxfp4_sums import mxfp4_sums
 from tiletune.kernels.moe.quantised.runs import store_runs
-from tiletune.kernels.moe.quantised.sums import fp8_sums, mxfp4_sums
-from tiletune.kernels.moe.tiles import activated, find_tile, store_tile
+from tiletune.kernels.moe.tiles import activated, find_tile, store_tile, tile_of
 from tiletune.kernels.shared.floats import round_to
 from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
 
@@ -47,7 +48,7 @@ def quantised_product(
     topk: tl.tensor,
     rows_descriptor: tl.tensor,
     weights: tl.tensor,
-    weight_strides: tl.tuple,
+    stored: tl.tuple,
     scales: tl.tuple,
     result_ptr: tl.tensor,
     result_descriptor: tl.tensor,
@@ -72,21 +73,29 @@ def quantised_product(
 ) -> None:
     """`rows` are prepared, and have scales if the weights are fp8. The other arguments are `grouped_product`'s.
 
+    `stored` is the weights' pointer and strides, even where `weights` is a descriptor.
     If `prepared` has a pointer, the result goes there, ready for the next product. `result_ptr` then gives the dtype.
     """
-    await_earlier_kernels(ARCH)
-    let_next_kernel_start(ARCH)
     left = (rows[0], rows[1], rows[2], n_rows), rows_descriptor, slots_ptr, topk
     result = result_ptr, result_descriptor, (prepared[0], prepared[1], prepared[2], n_slots)
-    operands = left, (weights, weight_strides, scales[0], scales[1]), result, finish, sizes
-    total = tl.load(tables[2] + total_at) * column_tiles
+    operands = left, (weights, stored[1], scales[0], scales[1], stored[0]), result, finish, sizes
+    # The sort has ended by now, so a program finds its work while the rows are still being written, past L1.
     if PERSISTENT:
+        total = tl.load(tables[2] + total_at, cache_modifier=".cg") * column_tiles
+        await_earlier_kernels(ARCH)
+        let_next_kernel_start(ARCH)
         for work in tl.range(tl.program_id(0), total, tl.num_programs(0), num_stages=STAGES, flatten=True):
             tile = find_tile(tables, work, column_tiles, M)
             _compute_tile(operands, tile, M, True, N, K, STAGES, HALVES, FORM, ACTIVATION, POWER_OF_TWO, ARCH)
-    elif tl.program_id(0) < total:
-        tile = find_tile(tables, tl.program_id(0), column_tiles, M)
-        if HEIGHTS > 1 and tile[2] <= M // 2:
-            _compute_tile(operands, tile, M // 2, False, N, K, STAGES, HALVES, FORM, ACTIVATION, POWER_OF_TWO, ARCH)
+    else:
+        entry = tl.load(tables[0] + tl.program_id(0) // column_tiles, cache_modifier=".cg")
+        if entry < 0:
+            await_earlier_kernels(ARCH)
         else:
-            _compute_tile(operands, tile, M, True, N, K, STAGES, HALVES, FORM, ACTIVATION, POWER_OF_TWO, ARCH)
+            tile = tile_of(entry, tables[1], tl.program_id(0), column_tiles, M, ".cg")
+            await_earlier_kernels(ARCH)
+            let_next_kernel_start(ARCH)
+            if HEIGHTS > 1 and tile[2] <= M // 2:
+                _compute_tile(operands, tile, M // 2, False, N, K, STAGES, HALVES, FORM, ACTIVATION, POWER_OF_TWO, ARCH)
+            else:
+                _compute_tile(operands, tile, M, True, N, K, STAGES, HALVES, FORM, ACTIVATION, POWER_OF_TWO, ARCH)

@@ -46,13 +46,13 @@ def store_runs(
     POWER_OF_TWO: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Stores the first `count` rows of `values`, which are whole runs in the layer's dtype, at this row and column."""
+    """Stores the first `count` rows of `values`, in the layer's dtype, at this row and column. fp8 needs whole runs."""
     M: tl.constexpr = values.shape[0]
     N: tl.constexpr = values.shape[1]
     lanes, columns = tl.arange(0, M)[:, None], column + tl.arange(0, N)[None, :]
     rows = (first + lanes).to(tl.int64)
     if prepared[2] is None:
-        values = in_decoded_order(values)
+        values, columns = in_decoded_order(values, column)
     else:
         runs = widen(values, ARCH).reshape(M, N // RUN, RUN)
         scales = scale_for(tl.max(tl.abs(runs), axis=2), POWER_OF_TWO)
@@ -74,11 +74,18 @@ def prepare_rows(
     N: tl.constexpr,
     RUN: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
+    IS_BETWEEN: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """`source` is a pointer and its two strides. `prepared` lacks the number of rows."""
+    """`source` is a pointer and its two strides. `prepared` lacks the number of rows.
+
+    The next product reads the sort's tables at once. Between the products, the first has already waited for them.
+    """
+    if IS_BETWEEN:
+        let_next_kernel_start(ARCH)
     await_earlier_kernels(ARCH)
-    let_next_kernel_start(ARCH)
+    if not IS_BETWEEN:
+        let_next_kernel_start(ARCH)
     blocks = tl.cdiv(n_columns, N)
     first, column = tl.program_id(0) // blocks * M, tl.program_id(0) % blocks * N
     rows, columns = first + tl.arange(0, M)[:, None], column + tl.arange(0, N)[None, :]

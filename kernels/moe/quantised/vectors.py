@@ -10,14 +10,11 @@ and so do BLOCK columns. MXFP4 weights come as bytes, whose strides tell Triton 
 import triton
 import triton.language as tl
 
-from tiletune.kernels.moe.quantised.decoding import DECODED_EXPONENT, mxfp4_pairs, scale_of, widen_fp8
+from tiletune.kernels.moe.quantised.decoding import fp16_codes, scale_of, widen_fp8
 from tiletune.kernels.moe.quantised.runs import quantised, scale_for
 from tiletune.kernels.moe.vectors import position_of, store_activated, store_token
 from tiletune.kernels.shared.floats import widen
 from tiletune.kernels.shared.hardware import await_earlier_kernels, let_next_kernel_start
-
-# MXFP4's inputs are raised by this power of two, so that their products with the tiny decoded values stay normal.
-_RAISED_EXPONENT = tl.constexpr(64)
 
 
 @triton.jit
@@ -69,16 +66,15 @@ def _group_sums(
         low = _sixteen_inputs(source, groups * 32, depth, ARCH)
         inputs = tl.join(low, _sixteen_inputs(source, groups * 32 + 16, depth, ARCH)).permute(0, 1, 3, 2)
         inputs = inputs.reshape(GROUPS, 1, 4, 2, 4).permute(0, 1, 2, 4, 3).reshape(GROUPS, 1, 32)
-        pairs = mxfp4_pairs(stored[0]).reshape(GROUPS, N, 16)
-        factors = tl.join(pairs << 16, pairs & -0x10000).reshape(GROUPS, N, 32).to(tl.float32, bitcast=True)
-        sums = tl.sum(factors * (inputs * 2.0**_RAISED_EXPONENT), axis=2, keep_dims=True)
-        sums *= 2.0 ** (-DECODED_EXPONENT - _RAISED_EXPONENT)
+        # At 2^-14 of their values, the codes times any 16-bit input are exact in fp32.
+        factors = fp16_codes(stored[0], ARCH).reshape(GROUPS, N, 32).to(tl.float32)
+        sums = tl.sum(factors * inputs, axis=2, keep_dims=True) * scale_of(stored[1]) * 16384.0
     else:
         runs = _sixteen_inputs(source, groups * 16, depth, ARCH).reshape(GROUPS * 16 // BLOCK, BLOCK)
         scales = scale_for(tl.max(tl.abs(runs), axis=1, keep_dims=True), POWER_OF_TWO)
         inputs = (widen_fp8(quantised(runs, scales, ARCH), ARCH) * scales).reshape(GROUPS, 1, 16)
-        sums = tl.sum(widen_fp8(stored[0], ARCH) * inputs, axis=2, keep_dims=True)
-    return sums * scale_of(stored[1])
+        sums = tl.sum(widen_fp8(stored[0], ARCH) * inputs, axis=2, keep_dims=True) * scale_of(stored[1])
+    return sums
 
 
 @triton.jit(do_not_specialize=["experts", "topk"])
