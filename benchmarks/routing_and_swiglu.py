@@ -21,6 +21,8 @@ from tiletune.core import grids
 from tiletune.core.values import Config, Shape, describe
 from tiletune.kernels.ceilings.kernel import launch_copy
 from tiletune.kernels.ceilings.tuning import COPY
+from tiletune.kernels.swiglu.launcher import launch_backward, launch_swiglu
+from tiletune.kernels.swiglu.request import Request
 from tiletune.tuner.checking.outputs import find_difference
 from tiletune.tuner.checking.tensors import map_tensors
 
@@ -102,6 +104,20 @@ def measure(kernel: str, axes: Shape) -> Row:
     return row
 
 
+def measure_backward(axes: Shape) -> tuple[object, ...]:
+    """It reads the input and the result's gradient, and writes as much as the input."""
+    tunable = find_kernel("swiglu")
+    request = Request(*tunable.make_inputs(shape := tunable.spec.shape(axes), torch.device("cuda")))
+    grad, moved = launch_swiglu(tunable.default(shape), request), 2.5 * request.a.nbytes
+    words = torch.randn(int(moved) // 8, device="cuda")
+    calls: dict[str, Call] = {"ours": lambda a, grad, _: launch_backward(request._replace(a=a), grad)}
+    calls |= {str(each): lambda *given, each=each: launch_copy(each, given[2]) for each in grids.expand(COPY.space)}
+    times = side_by_side(calls, [request.a, grad, words], tunable.cache)
+    ours, copy = times.pop("ours"), min(times.values())
+    rates = (f"{moved / time / 1e6:.2f}" for time in (ours, copy))
+    return *(shape[axis] for axis in ("form", "dtype", "width", "rows")), *rates, f"{copy / ours:.0%}"
+
+
 def gain(row: Row, over: str = "peer") -> float:
     return row["gpu_us"][over] / row["gpu_us"]["tuned"]
 
@@ -177,12 +193,15 @@ def main() -> None:
         shapes.setdefault(kernel, []).extend(PARTS[part])
     with shipped_or_tuned(**shapes):
         measured = {part: [measure(kernel, axes) for axes in PARTS[part]] for part, kernel in kernels.items()}
+    large = [axes for axes in shapes.get("swiglu", []) if axes["rows"] >= FEWEST_ROWS_FOR_COPY]
+    backward = [measure_backward(axes) for axes in large if not axes.get("tracked")]
 
     report(
         arguments.output,
         "routing_and_swiglu",
         measured,
         *(text for part, rows in measured.items() for text in tables(part, rows)),
+        table(("form", "dtype", "width", "rows", "backward TB/s", "copy TB/s", "share"), backward),
         *(
             f"For {describe(row['shape'])}, the peer's {row['peer_difference']}."
             for rows in measured.values()

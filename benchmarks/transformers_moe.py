@@ -66,7 +66,12 @@ def make_step(model: Any, sequences: int, length: int) -> Call:
         return lambda: model(ids, use_cache=True, logits_to_keep=1)
     model.set_experts_implementation(PEER)
     cache = model(draw(CONTEXT), use_cache=True, logits_to_keep=1).past_key_values
-    return lambda: model(ids, past_key_values=cache, use_cache=True)
+
+    def decode() -> None:
+        model(ids, past_key_values=cache, use_cache=True)
+        cache.crop(-1)  # cuDNN's attention takes tens of milliseconds to plan each new length.
+
+    return decode
 
 
 def check(model: Any, exact: list[torch.nn.Module], step: Call) -> tuple[float, list[torch.Tensor]]:

@@ -10,6 +10,7 @@ import triton
 
 from benchmarks import peers
 from benchmarks.tuning.spaces import WIDE_SDD
+from tiletune.core.spaces.moe_tilings import PRODUCTS, tiling_of
 from tiletune.core.values import Config, canonical
 from tiletune.kernels.blocksparse.launcher import tile_order
 from tiletune.kernels.blocksparse.plan import output_shape
@@ -83,16 +84,23 @@ def with_helion(configs: list[Config], inputs: Any) -> tuple[Config, int]:
 
 
 def layer_with_triton(configs: list[Config], inputs: Any) -> tuple[Config, int]:
-    """The layer is several kernels, so Triton's tuner is given its launcher in the place of one."""
+    """The layer is several kernels, so Triton's tuner is given its launcher in the place of one.
+
+    It tunes one product after the other, as it would with a decorator on each kernel.
+    """
 
     def run(NUMBER: int, **_: Any) -> None:
         MOE.launch(configs[NUMBER], *inputs)
 
-    choices = [triton.Config({"NUMBER": number}) for number in range(len(configs))]
-    layer = triton.autotune(choices, key=[])(SimpleNamespace(fn=run, run=run, arg_names=[]))
-    layer[(1,)]()
+    best, tried = configs[0], 0
+    for other in reversed(PRODUCTS):
+        numbers = [at for at, each in enumerate(configs) if tiling_of(each, other) == tiling_of(best, other)]
+        choices = [triton.Config({"NUMBER": number}) for number in numbers]
+        layer = triton.autotune(choices, key=[])(SimpleNamespace(fn=run, run=run, arg_names=[]))
+        layer[(1,)]()
+        best, tried = configs[layer.best_config.kwargs["NUMBER"]], tried + len(choices)
     torch.cuda.synchronize()
-    return configs[choices.index(layer.best_config)], len(configs)
+    return best, tried
 
 
 def main() -> None:
