@@ -59,7 +59,12 @@ def launched(monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(backend, "_logged", set())
     shapes, launch = [], registered.launch
-    monkeypatch.setattr(registered, "launch", lambda *words: (shapes.append(words[1]), launch(*words))[1])
+
+    def spy(tunable, shape, *words, **options):
+        shapes.append(shape)
+        return launch(tunable, shape, *words, **options)
+
+    monkeypatch.setattr(registered, "launch", spy)
     return shapes
 
 
