@@ -31,7 +31,7 @@ def let_next_kernel_start(ARCH: tl.constexpr) -> None:
 def await_product(sums: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """Ends a step of a loop whose `tl.dot` takes its first operand from registers.
 
-    On Hopper, Triton 3.6 lets the next step overwrite those while the product still reads them (its issue 9433). Using
+    On Hopper, Triton 3.6 and 3.7 let the next step overwrite those while the product still reads them. Using
     the sums makes it wait, and this use costs no instruction.
     """
     if ARCH == HOPPER:
