@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from tests.decorated import toys
-from tests.support.in_process import service, tiletune
-from tests.support.processes import eventually, started
+from tests.support.in_process import tiletune
+from tests.support.processes import eventually, service, started
 from tiletune.cli.time_limit import TimeLimit
 from tiletune.cli.tune_report import Report
 from tiletune.cli.tuning import tune_all
@@ -175,6 +175,7 @@ def test_a_time_limit_shortens_each_search_and_then_leaves_shapes_for_the_next_r
 def test_a_miss_is_tuned_by_a_worker_that_has_the_workload(device, monkeypatch):
     monkeypatch.setattr(untuned, "_warned", set())
     x, without_workload = torch.ones(100, device=device), toys.autotune({"BLOCK": [64, 128]}, ["n"])(toys.double)
+    # In a thread of this process, FastAPI's own `catch_warnings` could undo that of `pytest.warns`.
     with (
         service() as http,
         started("worker", "--json", "--url", http.url, "--kernels", toys.__name__, cwd=ROOT) as worker,
