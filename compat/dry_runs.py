@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tiletune.compat import compiler_settings, pickling, surroundings
+from tiletune.compat import compiler_settings, pickling, register_race, surroundings
 from tiletune.compat.function_keys import order_free_key
 from tiletune.core.code_hash import values
 from tiletune.core.code_hash.reach import Reach
@@ -63,6 +63,8 @@ class Launches:
     """The binaries that this process does not have yet."""
     shared_memory: int = 0
     """The most that any of the others needs."""
+    may_race: bool = False
+    """Whether one that was really launched has the fault that `register_race.py` describes."""
 
 
 @contextlib.contextmanager
@@ -76,6 +78,7 @@ def watch_launches(dry: bool) -> Iterator[Launches]:
         binary = real_run(function, *args, warmup=warmup or dry, **kwargs)
         if binary is not None:
             seen.shared_memory = max(seen.shared_memory, binary.metadata.shared)
+            seen.may_race = seen.may_race or (not dry and register_race.may_race(binary))
         return binary
 
     # Triton's `jit_cache_hook` would do, but it fails on constants that JSON cannot hold, such as a tuple of dtypes.

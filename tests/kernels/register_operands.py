@@ -14,12 +14,11 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from tests.kernels.cross_compile import LAYER, PRODUCT, SEQUENCES, TARGETS
 from tiletune.client.registry import load_kernels
+from tiletune.compat import register_race
 from tiletune.compat.compiler import aim_at
 from tiletune.core.spaces.moe_tilings import tiling_of
 from tiletune.kernels.moe import grouped
 
-# A product with an operand in registers, and then a wait that leaves products running.
-RACE = re.compile(r"warp_group_dot .*dot_op.*\n.*warp_group_dot_wait .*pendings = [1-9]")
 BOTH = (False, True)
 QUICK = [("moe", LAYER | {"tokens": 16}), ("moe", LAYER | {"tokens": 128, "weights": "mxfp4"})]
 OTHERS = [
@@ -78,7 +77,7 @@ def main(takes_all):
                 texts.clear()
                 tunable.launch(config, *inputs)
                 assert texts or "vectors" in config["up_kind"]
-                if any(map(RACE.search, texts)):
+                if any(map(register_race.is_in, texts)):
                     print(name, axes, config, flush=True)
 
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from tests.support.records import BUILT_IN
 from tiletune.client.registry import find_kernel
@@ -32,6 +33,12 @@ def test_a_direct_launch_calls_the_binary_that_triton_would(tmp_path):
 
 def test_a_plan_makes_the_launches_of_the_call_that_it_stands_for(tmp_path):
     assert run_uninterpreted(tmp_path, "planned_launches") == "checked\n"
+
+
+@pytest.mark.oldest_triton
+def test_a_config_that_may_race_cannot_pass_on_a_triton_with_that_fault(tmp_path):
+    first = "compile_error True" if triton.__version__.startswith(("3.6.", "3.7.", "3.8.")) else "ok False"
+    assert run_uninterpreted(tmp_path, "register_races").splitlines() == [first, "ok False", "ok False"]
 
 
 @pytest.mark.oldest_triton
