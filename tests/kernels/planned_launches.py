@@ -12,7 +12,7 @@ from tiletune.compat import launch_plans
 from tiletune.compat.compiler import aim_at
 from tiletune.compat.direct_launch import launcher_for
 from tiletune.compat.dry_runs import Target
-from tiletune.kernels.moe.registered import _launch_by_plan
+from tiletune.kernels.moe import registered
 from tiletune.kernels.moe.tuning import MOE
 
 CPU, CALLS = torch.device("cpu"), []
@@ -40,7 +40,7 @@ def check_layer(tokens, in_place=False, **axes):
     for _ in range(3):
         (request,) = MOE.make_inputs(shape, CPU)
         calls.append((config, request, request.x if in_place else torch.empty_like(request.x)))
-        planned = launched(lambda: _launch_by_plan(*calls[-1]))
+        planned = launched(lambda: registered.run_experts(*calls[-1][1:], config))
     usual = launched(lambda: MOE.launch(*calls[-1]))
     given, starts = {each.untyped_storage().data_ptr() for each in (calls[-1][2], *request.tensors())}, {}
     for found, expected in zip(planned, usual, strict=True):
@@ -102,7 +102,7 @@ def check_what_gets_no_plan():
 
 def main():
     aim_at(Target("cuda", 90, 32))
-    CompiledKernel._init_handles = pretend_to_load
+    CompiledKernel._init_handles, registered.check_launchable = pretend_to_load, lambda *_: None
     check_layer(1, dtype="bfloat16", weights="mxfp4")
     check_layer(8, in_place=True, dtype="bfloat16", weights="fp8_block")
     check_layer(8, dtype="float16", activation="gpt_oss", local_share=0.5)

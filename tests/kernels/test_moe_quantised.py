@@ -310,6 +310,13 @@ def test_wrong_arguments_are_named(device, weights, name, change, message):
         checked_request(**arguments | {name: change(arguments[name])})
 
 
+@pytest.mark.parametrize(("tokens", "runs"), [(8192, 1), (8400, 2)])
+def test_prepared_fp8_rows_count_as_bytes_in_the_workspace(device, tokens, runs):
+    """DeepSeek-V3 at 8 ranks needs 0.98 GiB for 8,192 tokens, and a second run would read its weights again."""
+    sizes = {"topk_ids": torch.empty(tokens, 8, device="meta"), "w2": torch.empty(256, 7168, 256, device="meta")}
+    assert len(drawn(device, "fp8_block")[1]._replace(**sizes).runs()) == runs
+
+
 def test_mxfp4_refuses_a_hidden_size_that_ends_inside_a_block(device):
     arguments = arguments_of(drawn(device, "mxfp4", hidden=64)[1])
     cut = {name: arguments[name][:, :63] for name in ("x", "w2", "w2_scale")}
