@@ -7,11 +7,23 @@ from tiletune.core.values import Config, Shape
 
 _BOTH = [False, True]
 _COMMON: Grid = {"TMA": _BOTH, "PACK": _BOTH, "schedule": KINDS, "num_stages": [2, 3]}
+# Its other keys are for the plain kernel, which runs where the warp-specialised one cannot.
+SPECIALISED: Config = {
+    "TILE_M": 128,
+    "TILE_N": 128,
+    "num_warps": 8,
+    "TMA": True,
+    "PACK": False,
+    "schedule": "lpt",
+    "num_stages": 2,
+    "SPECIALISE": True,
+}
 _GRIDS: list[Grid] = [
     {"TILE_M": [16], "TILE_N": [16, 32], "num_warps": [1], **_COMMON},
     {"TILE_M": [32], "TILE_N": [16, 32], "num_warps": [2], **_COMMON},
     {"TILE_M": [64], "TILE_N": [32, 64, 128], "num_warps": [4], **_COMMON},
     {"TILE_M": [128], "TILE_N": [64, 128], "num_warps": [4, 8], **_COMMON},
+    {name: [value] for name, value in SPECIALISED.items()},
 ]
 _SHORT = 128
 
@@ -19,6 +31,8 @@ _SHORT = 128
 def _constraint(config: Config, shape: Shape) -> bool:
     """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
     tile_m, tile_n, block = config["TILE_M"], config["TILE_N"], shape["block"]
+    if "SPECIALISE" in config:
+        return bool(shape["lengths"] == "equal" and not block)
     # A tile lies in one block of one head's layout, so that it never reads a key that the layout excludes.
     if (block and max(tile_m, tile_n) > block) or (config["PACK"] and (block or shape["group"] == 1)):
         return False

@@ -20,9 +20,20 @@ _GRIDS: list[Grid] = [
         **_COMMON,
         "num_stages": [2, 3, 4],
     },
+    {
+        "TILE_M": [64],
+        "TILE_K": [64],
+        "TMA": [True],
+        "HALVE": [False],
+        "schedule": ["single"],
+        **_COMMON,
+        "num_warps": [4],
+        "BY_COLUMNS": [True],
+    },
     {**_BY_ROWS, "schedule": ["single", "persistent"]},
     {**_BY_ROWS, **_LPT},
     {**_BY_ROWS, "schedule": ["persistent_lpt"], "L2_PARTS": [1, 2, 4, 64]},
+    {**_BY_ROWS, **_LPT, "num_stages": [4], "SPECIALISE": [True]},
     {**_BY_BANDS, "schedule": ["single"]},
     {**_BY_BANDS, **_LPT},
 ]
@@ -34,6 +45,8 @@ def _constraint(config: Config, shape: Shape) -> bool:
     """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
     if ("HALVE" in config) != (shape["mode"] == "sdd"):
         return False
+    if "SPECIALISE" in config:
+        return shape["dtype"] != "float32" and _suits_strips(config, shape["block"])
     suits_kernel = _suits_sampled if "HALVE" in config else _suits_rows if "SWAP" in config else _suits_bands
     area, warps = config.get("TILE_M", shape["block"]) * config["TILE_N"], config["num_warps"]
     suits_warps = area <= 128 * 128 if warps == 4 else area >= 128 * 128
@@ -60,6 +73,7 @@ def _suits_sampled(config: Config, block: int) -> bool:
     fits = tile_n >= block if tile_m == block else tile_m > max(block, 32) and tile_n >= 128
     suits_grid = config["schedule"] != "persistent" or (tile_n == 256 and config["num_warps"] == 8)
     suits_halving = not config["HALVE"] or tile_n == 256 <= 4 * block
+    fits = fits and (block < tile_m or "BY_COLUMNS" not in config)
     return bool(fits and suits_grid and suits_halving and (tile_m >= 64 or not config["TMA"]))
 
 
@@ -67,6 +81,19 @@ def _suits_rows(config: Config, block: int) -> bool:
     suits_swap = (config["SWAP"] or not config["TMA"]) if block < 64 else (not config["SWAP"] or config["TILE_N"] > 64)
     suits_grid = "persistent" not in config["schedule"] or (config["TMA"] and block >= 64)
     return bool(config["TILE_K"] <= block and suits_swap and suits_grid)
+
+
+def _suits_strips(config: Config, block: int) -> bool:
+    """Only TILE_N and L2_PARTS are its own. The others are for the kernel by rows, which runs where it cannot."""
+    width = config["TILE_N"]
+    return config == in_strips(block, width, config["L2_PARTS"]) and (block >= 64 or width < 256)
+
+
+def in_strips(block: int, width: int, l2_parts: int) -> Config:
+    """A config of the warp-specialised kernel."""
+    tile = {"TILE_K": min(block, 64), "SWAP": block < 64, "TMA": block >= 64, "TILE_N": width}
+    order = {"schedule": "lpt", "L2_PARTS": l2_parts}
+    return tile | order | {"num_warps": 8 if block * width > 128 * 128 else 4, "num_stages": 4, "SPECIALISE": True}
 
 
 def _suits_bands(config: Config, block: int) -> bool:

@@ -18,7 +18,9 @@ _GRIDS: list[Grid] = [
 
 def _constraint(config: Config, shape: Shape) -> bool:
     outputs_per_thread = config["BLOCK"] // (32 * config["num_warps"])
-    return bool(2 <= outputs_per_thread <= 32 and config["num_stages"] <= config["STEPS"])
+    # A program's maximum and atomic weigh less beside more outputs.
+    most = 64 if shape["tracked"] else 32
+    return bool(2 <= outputs_per_thread <= most and config["num_stages"] <= config["STEPS"])
 
 
 def _default(shape: Shape) -> Config:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tiletune.kernels.attention.single_row import attend_row, row_start
+from tiletune.kernels.attention.single_row import KEYS, attend_row, row_start
 from tiletune.kernels.attention.softmax import fold_listed, fold_tile, no_sums
 from tiletune.kernels.schedulers import count_items, work_item
 from tiletune.kernels.shared.floats import round_to
@@ -106,8 +106,10 @@ def attend(
                     row_start(key_ptrs[1], strides[2], batch, own_head // GROUP, first),
                     row_start(out_ptr, strides[3], batch, own_head, first + position),
                 )
-                seen = tl.minimum(position + 1, end)
-                attend_row(starts, strides, listed_ptr, seen, -scale if NEGATE else scale, DEPTH, BLOCK, ARCH)
+                seen, signed = tl.minimum(position + 1, end), -scale if NEGATE else scale
+                attend_row(
+                    starts, strides, tl.arange(0, KEYS), tl.arange(0, DEPTH), listed_ptr, seen, signed, BLOCK, ARCH
+                )
 
 
 @triton.jit(do_not_specialize=["batches", "n_rows"], do_not_specialize_on_alignment=["cu_seqlens_ptr"])

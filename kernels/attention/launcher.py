@@ -6,6 +6,7 @@ import torch
 
 from tiletune.compat.direct_launch import launcher_for
 from tiletune.compat.environment import interpreting
+from tiletune.compat.sole_launch import has_warp_groups, sole_launcher_for
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
 from tiletune.kernels.attention.kernel import attend, clear_margins
@@ -13,7 +14,8 @@ from tiletune.kernels.attention.keys import key_sources
 from tiletune.kernels.attention.request import Request
 from tiletune.kernels.schedulers import Schedule, make_schedule
 from tiletune.kernels.schedulers.schedule import remembered_schedule
-from tiletune.kernels.shared.descriptors import has_tma
+from tiletune.kernels.shared.descriptors import has_tma, source_of
+from tiletune.kernels.shared.tile_io import DESCRIPTOR
 
 _MARGIN_CHUNK, _MARGIN_PROGRAMS = 8192, 128
 # In one multiprocessor, with all the registers that a thread can have.
@@ -24,8 +26,12 @@ _SMALLEST_SCALE = 1e-37
 
 def launch_attention(config: Config, request: Request) -> torch.Tensor:
     """No size is zero."""
-    out, launch = request.q.new_empty(request.q.shape), launcher_for(request.q.device)
+    out = request.q.new_empty(request.q.shape)
     views = [(each if out.ndim == 4 else each[None]).transpose(1, 2) for each in (*request[:3], out)]
+    scale = max(abs(request.scale) * math.log2(math.e), _SMALLEST_SCALE)
+    if config.get("SPECIALISE") and _launch_specialised(config, request, views, scale):
+        return out
+    launch = (sole_launcher_for if request.cu_seqlens is None else launcher_for)(out.device)
     (_, heads, rows, depth), k, v = views[0].shape, views[1], views[2]
     cu_seqlens, seqused, layout = (None if each is None else each.contiguous() for each in request[5:8])
     if cu_seqlens is not None:
@@ -38,7 +44,6 @@ def launch_attention(config: Config, request: Request) -> torch.Tensor:
     schedule = _schedule(config, request, packed)
     tensors = views[0], *sources, (k, v) if request.causal else None, out, cu_seqlens, seqused, layout
     sizes = *((0, 0) if layout is None else layout.shape[:2]), rows
-    scale = max(abs(request.scale) * math.log2(math.e), _SMALLEST_SCALE)
     options = depth, group, packed, request.causal, request.scale < 0, request.block
     upcast = out.dtype == torch.bfloat16 and interpreting()
     launch(
@@ -49,6 +54,30 @@ def launch_attention(config: Config, request: Request) -> torch.Tensor:
         config["num_warps"],
     )
     return out
+
+
+def _launch_specialised(config: Config, request: Request, views: list[torch.Tensor], scale: float) -> bool:
+    """False if it cannot run here. The config's other keys then serve the plain kernel."""
+    if request.scale < 0 or not has_warp_groups(request.q.device):
+        return False
+    from tiletune.kernels.attention.specialised import attend_in_groups
+    from tiletune.kernels.shared.warp_groups import boxes_of
+
+    (_, heads, rows, depth), strip, tile_n = views[0].shape, config["TILE_M"] // 2, config["TILE_N"]
+    heights = strip, tile_n, tile_n, strip
+    sources = [source_of(view, height, depth, True) for view, height in zip(views, heights, strict=True)]
+    if any(form != DESCRIPTOR.value for _, form in sources):
+        return False
+    schedule = _schedule(config | {"schedule": "persistent_lpt"}, request, 1)
+    tensors = (tuple(views), tuple(view.stride() for view in views)) if request.causal else None
+    sole_launcher_for(request.q.device)(
+        attend_in_groups,
+        schedule.programs,
+        (*(boxes_of(source) for source, _ in sources), tensors, schedule.state, rows, scale),
+        (heads // views[1].shape[1], request.causal, config["num_stages"]),
+        4,
+    )
+    return True
 
 
 def _schedule(config: Config, request: Request, packed: int) -> Schedule:

@@ -12,13 +12,13 @@ from tiletune.kernels.attention.keys import load_keys
 from tiletune.kernels.shared.floats import round_to
 
 # Finite, so that a row that has seen nothing yet subtracts no infinities.
-_LOWEST = tl.constexpr(-3.0e38)
+LOWEST = tl.constexpr(-3.0e38)
 _WORD = tl.constexpr(64)
 
 
 @triton.jit
 def no_sums(TILE_M: tl.constexpr, DEPTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    peak = tl.full((TILE_M,), _LOWEST, tl.float32)
+    peak = tl.full((TILE_M,), LOWEST, tl.float32)
     return tl.zeros((TILE_M, DEPTH), tl.float32), peak, tl.zeros_like(peak)
 
 

@@ -1,19 +1,21 @@
 """Maps every mode and transpose onto the kernels, by views alone."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from tiletune.compat.direct_launch import launcher_for
 from tiletune.compat.environment import interpreting
+from tiletune.compat.sole_launch import has_warp_groups, sole_launcher_for
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
 from tiletune.kernels.blocksparse.dense_result import band_product, row_product
 from tiletune.kernels.blocksparse.plan import Plan, output_shape
 from tiletune.kernels.blocksparse.sparse_result import sampled_product
+from tiletune.kernels.blocksparse.strips import STRIP_ROWS, strips_per_task
 from tiletune.kernels.blocksparse.tables import TASK_SIZE, Walk
 from tiletune.kernels.schedulers.schedule import remembered_schedule
 from tiletune.kernels.shared.descriptors import has_tma, source_of
+from tiletune.kernels.shared.tile_io import DESCRIPTOR_OF_TRANSPOSE, POINTER
 
 # A larger tile leaves in two halves, as its buffer would take the shared memory of a pipeline stage.
 _LARGEST_WHOLE_STORE = 128 * 128
@@ -21,6 +23,19 @@ _LARGEST_WHOLE_STORE = 128 * 128
 _MATRIX_ROWS = 64
 
 Views = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+class StripForm(NamedTuple):
+    """A flipped operand has contiguous columns."""
+
+    block: int
+    strips: int
+    width: int
+    sparse_flipped: bool
+    dense_flipped: bool
+    out_flipped: bool
+    groups: int
+    held: bool
 
 
 def launch_product(
@@ -35,6 +50,8 @@ def launch_product(
         left, right = right.mT, left.mT
     if plan.mode != "sdd" and plan.trans_c != (plan.mode == "dds"):
         result = out.mT
+    if config.get("SPECIALISE") and _launch_strips(config, plan, (left, right, result)):
+        return out
     precision = "upcast" if a.dtype == torch.bfloat16 and interpreting() else "tf32" if tf32 else "ieee"
     launch = _launch_sampled if plan.mode == "sdd" else _launch_rows if "SWAP" in config else _launch_bands
     launch(config, plan, (left, right, result), precision)
@@ -42,15 +59,17 @@ def launch_product(
 
 
 def _launch_sampled(config: Config, plan: Plan, views: Views, precision: str) -> None:
+    if by_columns := config.get("BY_COLUMNS", False):
+        views = views[1].mT, views[0].mT, views[2].mT
     left, right, result = views
     tile_m, tile_n, tile_k = config["TILE_M"], config["TILE_N"], config["TILE_K"]
     m, k = left.shape[2:]
-    programs, order = tile_order(config, plan, Walk(False, tile_m, tile_n), result, 1, (k, m + right.shape[3]))
+    programs, order = tile_order(config, plan, Walk(by_columns, tile_m, tile_n), result, 1, (k, m + right.shape[3]))
     tma = config["TMA"] and has_tma(left.device)
     a, a_form = source_of(left, tile_m, tile_k, tma)
     b, b_form = source_of(right, tile_k, tile_n, tma and tile_n == plan.block)
     choices = tile_m < _MATRIX_ROWS, precision, a_form, b_form, config["HALVE"], config["num_stages"]
-    launcher_for(left.device)(
+    sole_launcher_for(left.device)(
         sampled_product,
         programs,
         (a, b, result, plan.tables, *order, m, k, _strides(views)),
@@ -72,7 +91,7 @@ def _launch_rows(config: Config, plan: Plan, views: Views, precision: str) -> No
         source_of(result, block, tile_n // 2 if split else tile_n, tma),
         strict=True,
     )
-    launcher_for(left.device)(
+    sole_launcher_for(left.device)(
         row_product,
         programs,
         (*sources, plan.tables, *order, n, _strides(views)),
@@ -86,13 +105,47 @@ def _launch_bands(config: Config, plan: Plan, views: Views, precision: str) -> N
     m, n = views[2].shape[2:]
     walk, reads = Walk(_by_columns(plan), tile_m), (views[1].shape[2], tile_n)
     programs, order = tile_order(config, plan, walk, views[2], ceil_div(n, tile_n), reads)
-    launcher_for(views[2].device)(
+    sole_launcher_for(views[2].device)(
         band_product,
         programs,
         (*views, plan.tables, *order, m, n, _strides(views)),
         (plan.block, tile_m, tile_n, config["TILE_K"], precision, config["num_stages"]),
         config["num_warps"],
     )
+
+
+def _launch_strips(config: Config, plan: Plan, views: Views) -> bool:
+    """False if it cannot run here. The config's other keys then serve the kernel by rows."""
+    (left, right, result), width = views, config["TILE_N"]
+    batch_step, flipped = left.stride(0) if len(left) > 1 else 0, left.stride(3) != 1
+    has_whole_blocks = (left.mT if flipped else left)[0].is_contiguous() and not (
+        batch_step % 8 or left.data_ptr() % 16
+    )
+    if not has_whole_blocks or not has_warp_groups(left.device):
+        return False
+    from tiletune.kernels.blocksparse.specialised import strip_product
+    from tiletune.kernels.shared.warp_groups import boxes_of
+
+    sources, forms = zip(
+        source_of(right, STRIP_ROWS, width, True), source_of(result, STRIP_ROWS, STRIP_ROWS, True), strict=True
+    )
+    if POINTER.value in forms:
+        return False
+    walk, reads = Walk(_by_columns(plan), 0), (right.shape[2], width)
+    persistent = config | {"schedule": "persistent_lpt"}
+    programs, order = tile_order(persistent, plan, walk, result, ceil_div(result.shape[3], width), reads)
+    flips = flipped, *(form == DESCRIPTOR_OF_TRANSPOSE.value for form in forms)
+    sole_launcher_for(left.device)(
+        strip_product,
+        programs,
+        (left, *map(boxes_of, sources), batch_step // 8, plan.tables, *order),
+        (
+            StripForm(plan.block, strips_per_task(plan.block), width, *flips, *config.get("x", (2, True))),
+            config["num_stages"],
+        ),
+        4,
+    )
+    return True
 
 
 def tile_order(

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from tiletune.kernels.blocksparse.strips import starts_of, strip_tables
+
 TASK_SIZE = 4
 BAND_HEIGHTS = (64, 128)
 TILE_WIDTHS = (64, 128, 256)
@@ -23,6 +25,7 @@ class Walk(NamedTuple):
 
     by_columns: bool
     tile_m: int
+    """0 for the tasks that `strips.py` describes."""
     tile_n: int = 0
     """The most columns of a task; 0 for whole bands."""
 
@@ -32,7 +35,10 @@ def walks_for(block: int) -> Mapping[Walk, int]:
     """Those of a product and of its gradients, each with its position among the spans."""
     heights = [block, *(height for height in BAND_HEIGHTS if height > block)]
     walks = [Walk(False, height, width) for height in heights for width in (0, *TILE_WIDTHS) if not 0 < width < block]
-    return {walk: 2 * number for number, walk in enumerate([*walks, *(Walk(True, height) for height in heights)])}
+    for height in heights:
+        widths = TILE_WIDTHS[1:] if block < height == BAND_HEIGHTS[0] else ()
+        walks += [Walk(True, height, width) for width in (0, *widths)]
+    return {walk: 2 * number for number, walk in enumerate([*walks, Walk(False, 0), Walk(True, 0)])}
 
 
 def build_tables(layout: torch.Tensor, block: int) -> tuple[torch.Tensor, Sequence[int]]:
@@ -40,9 +46,14 @@ def build_tables(layout: torch.Tensor, block: int) -> tuple[torch.Tensor, Sequen
     heads, rows, columns = layout.nonzero().unbind(1)
     parts, spans, size = [], list[int](), 0
     for walk in walks_for(block):
-        if not walk.tile_n:
-            blocks = (heads, columns, rows) if walk.by_columns else (heads, rows, columns)
-            entries, bands = _bands(*blocks, (layout.mT if walk.by_columns else layout).shape, walk.tile_m // block)
+        blocks = (heads, columns, rows) if walk.by_columns else (heads, rows, columns)
+        sizes = (layout.mT if walk.by_columns else layout).shape
+        if not walk.tile_m:
+            entries, tasks = strip_tables(blocks, sizes, block)
+            parts.append(entries)
+            entries_at, size, entries = size, size + entries.numel(), entries[:, None]
+        elif not walk.tile_n:
+            entries, bands = _bands(*blocks, sizes, walk.tile_m // block)
             # Longest first, so that short ones fill the gaps at the end.
             tasks = bands[bands[:, 3].argsort(descending=True, stable=True)]
             parts.append(entries.flatten())
@@ -70,14 +81,14 @@ def _bands(
     entries[owners, 1 + rows % height] = torch.arange(len(owners), device="cpu")
     counts = torch.bincount(keys // width, minlength=sizes[0] * per_head)
     numbers = torch.arange(len(counts), device="cpu")
-    return entries, torch.stack([numbers // max(per_head, 1), numbers % max(per_head, 1), _starts(counts), counts], 1)
+    return entries, torch.stack([numbers // max(per_head, 1), numbers % max(per_head, 1), starts_of(counts), counts], 1)
 
 
 def _cut_bands(bands: torch.Tensor, columns: torch.Tensor, most: int, together: int) -> torch.Tensor:
     """Tasks of at most `most` entries. Those of half as many or fewer take less time, and end their head."""
     per_band = (bands[:, 3] + most - 1) // most
     owners = torch.repeat_interleave(per_band)
-    skipped = most * (torch.arange(len(owners), device="cpu") - _starts(per_band)[owners])
+    skipped = most * (torch.arange(len(owners), device="cpu") - starts_of(per_band)[owners])
     tasks = bands[owners]
     tasks[:, 2] += skipped
     tasks[:, 3] = (tasks[:, 3] - skipped).clamp(max=most)
@@ -85,7 +96,3 @@ def _cut_bands(bands: torch.Tensor, columns: torch.Tensor, most: int, together: 
     for key in (tasks[:, 1] // together, 2 * tasks[:, 0] + (2 * tasks[:, 3] <= most)):
         order = order[key[order].argsort(stable=True)]
     return tasks[order]
-
-
-def _starts(counts: torch.Tensor) -> torch.Tensor:
-    return counts.cumsum(0) - counts

@@ -3,6 +3,7 @@
 import torch
 
 from tiletune.compat.direct_launch import Launcher, launcher_for
+from tiletune.compat.sole_launch import sole_launcher_for
 from tiletune.core.sizes import ceil_div, power_of_two_from
 from tiletune.core.values import Config
 from tiletune.kernels.routing import kernel
@@ -27,6 +28,18 @@ def launch_tables(hist: torch.Tensor, n_slots: int) -> tuple[torch.Tensor, torch
     launch, warps = launcher_for(hist.device), 4 if padded <= 2048 else 16
     launch(tables_from_histogram, _tasks(length), (hist, *tables, length), (experts, padded, len(HEIGHTS)), warps)
     return tables
+
+
+def launch_alone(config: Config, request: Request) -> Outputs:
+    """For routing as an operation of its own, where no kernel of ours follows."""
+    if config["LAUNCHES"] > 1:
+        return launch_routing(config, request)
+    scores, kept, warps = request.scores, request.kept, config["num_warps"]
+    outputs = allocate(scores, len(scores) * request.k, kept)
+    arguments = *request.inputs(), tuple(outputs), outputs.tile_maps.numel() // len(HEIGHTS)
+    constants = *request.constants(power_of_two_from(len(scores)), warps), power_of_two_from(kept), len(HEIGHTS)
+    sole_launcher_for(scores.device)(kernel.route_few, len(HEIGHTS) + 2, arguments, constants, warps)
+    return outputs
 
 
 def launch_routing(config: Config, request: Request) -> Outputs:

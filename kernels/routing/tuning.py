@@ -7,7 +7,7 @@ from tiletune.core.grids import Grid
 from tiletune.core.spaces.routing import SPACE
 from tiletune.core.spaces.shapes import check_routing
 from tiletune.core.values import Shape
-from tiletune.kernels.routing.launcher import launch_routing
+from tiletune.kernels.routing.launcher import launch_alone
 from tiletune.kernels.routing.outputs import MOST_EXPERTS
 from tiletune.kernels.routing.reference import route_torch
 from tiletune.kernels.routing.request import MOST_PICKS, Request, logits_request
@@ -49,7 +49,7 @@ ROUTING = register(
         constraint=SPACE.constraint,
         default=SPACE.default,
         make_inputs=_make_inputs,
-        launch=launch_routing,
+        launch=launch_alone,
         reference=route_torch,
         tolerance=lambda shape: Tolerance(atol=1e-7, rtol=ROUNDING[shape["dtype"]] + 4e-6),
         bytes=_bytes,

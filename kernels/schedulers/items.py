@@ -118,3 +118,15 @@ def work_item(state: tl.tuple, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, t
             batch, first, _ = _sequence_of(state, block)
             block -= first
     return block, head, batch
+
+
+@triton.jit
+def alternating_item(state: tl.tuple, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Like `work_item` under `persistent_lpt` with equal lengths, but every other set of heads runs shortest first.
+
+    The tiles' lengths then make no jump from one set to the next, which would give some programs a quarter more work.
+    """
+    block, head, batch = work_item(state, turn)
+    blocks, heads, batches = _sizes(state)
+    later_sets = (heads * batches - 1) // _size(state, 3) - (batch * heads + head) // _size(state, 3)
+    return tl.where(later_sets % 2 == 0, block, blocks - 1 - block), head, batch

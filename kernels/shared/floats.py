@@ -62,6 +62,17 @@ def widen_pairs(pairs: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr) -> t
 
 
 @triton.jit
+def widen_singly(values: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """fp8 comes as bytes."""
+    if values.dtype == tl.uint8:
+        if ARCH >= _FIRST_WITH_FP8:
+            values = values.to(tl.float8e5 if FORMAT == "float8_e5m2" else tl.float8e4nv, bitcast=True)
+        else:
+            values = widen_pairs(values.to(tl.int16), FORMAT, ARCH)[0]
+    return values.to(tl.float32)
+
+
+@triton.jit
 def _round_off(bits: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
     """To nearest, and to even on a tie."""
     return (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+_FIRST_WITH_SIGNED_MINIMUM = tl.constexpr(86)
+
 
 @triton.jit
 def apply_limit(gate: tl.tensor, linear: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
@@ -18,6 +20,31 @@ def sigmoid(gate: tl.tensor, alpha: tl.tensor) -> tl.tensor:
     """Of alpha * gate. A squared reciprocal root takes fewer instructions than a division, which matters for fp8."""
     root = tl.rsqrt(1 + tl.exp2(gate * (alpha * -1.4426950408889634)))
     return root * root
+
+
+@triton.jit
+def quick_limit(
+    gate: tl.tensor, linear: tl.tensor, limit: tl.tensor, ARCH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`apply_limit` with one instruction less where the card allows. In fp8, instructions are as scarce as bytes."""
+    gate, clamped = apply_limit(gate, linear, limit)
+    if limit is not None and ARCH >= _FIRST_WITH_SIGNED_MINIMUM:
+        operands = [linear, tl.abs(tl.cast(limit, tl.float32))]
+        clamped = tl.inline_asm_elementwise(
+            "min.NaN.xorsign.abs.f32 $0, $1, $2;", "=r,r,r", operands, tl.float32, True, 1
+        )
+    return gate, clamped
+
+
+@triton.jit
+def quick_sigmoid(gate: tl.tensor, alpha: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """`sigmoid` with one instruction less on NVIDIA's cards."""
+    if ARCH > 0:
+        total = 1 + tl.exp2(gate * (alpha * -1.4426950408889634))
+        share = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
+    else:
+        share = sigmoid(gate, alpha)
+    return share
 
 
 @triton.jit

@@ -10,20 +10,15 @@ a gate lies before its linear term. As a constant it is quick to divide by, and 
 import triton
 import triton.language as tl
 
-from tiletune.kernels.shared.floats import largest, narrow, narrow_pairs, widen_pairs
+from tiletune.kernels.shared.floats import largest, narrow, narrow_pairs, widen_pairs, widen_singly
 from tiletune.kernels.shared.hardware import await_earlier_kernels
-from tiletune.kernels.swiglu.activation import apply_limit, sigmoid
+from tiletune.kernels.swiglu.activation import quick_limit, quick_sigmoid
 
 
 @triton.jit
 def _as_pairs(pointer: tl.tensor) -> tl.tensor:
     BITS: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
     return pointer.to(tl.pointer_type(tl.int64 if BITS == 32 else tl.int32 if BITS == 16 else tl.int16))
-
-
-@triton.jit
-def _widen(values: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    return widen_pairs(values.to(tl.int16), FORMAT, ARCH)[0] if values.dtype == tl.uint8 else values.to(tl.float32)
 
 
 @triton.jit
@@ -81,12 +76,12 @@ def _tiles(
             gate, linear = widen_pairs(tl.load(a_ptr + targets, mask=inside, eviction_policy=EVICTION), INPUT, ARCH)
         else:
             gate_ptrs = a_ptr + _gate_offsets(first, targets, HALF)
-            gate = _widen(tl.load(gate_ptrs, mask=inside, eviction_policy=EVICTION), INPUT, ARCH)
-            linear = _widen(tl.load(gate_ptrs + HALF, mask=inside, eviction_policy=EVICTION), INPUT, ARCH)
+            gate = widen_singly(tl.load(gate_ptrs, mask=inside, eviction_policy=EVICTION), INPUT, ARCH)
+            linear = widen_singly(tl.load(gate_ptrs + HALF, mask=inside, eviction_policy=EVICTION), INPUT, ARCH)
         if input_scale_ptr is not None:
             gate, linear = gate * input_scale, linear * input_scale
-        gate, linear = apply_limit(gate, linear, limit)
-        y = gate * sigmoid(gate, alpha) * (linear + 1 if HALF is None else linear)
+        gate, linear = quick_limit(gate, linear, limit, ARCH)
+        y = gate * quick_sigmoid(gate, alpha, ARCH) * (linear + 1 if HALF is None else linear)
         stored = y if expected_ptr is None else y * output_scale
         if SATURATE:
             stored = tl.clamp(stored, -largest(OUTPUT), largest(OUTPUT), propagate_nan=tl.PropagateNan.ALL)
@@ -153,6 +148,65 @@ def swiglu_forward(
 
 
 @triton.jit
+def _gradients(
+    pointers: tl.tuple,
+    first: tl.tensor,
+    counts: tl.tuple,
+    numbers: tl.tuple,
+    FORMAT: tl.constexpr,
+    SATURATE: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """For the outputs from `first` on. `counts` says how many are routed and how many exist, or is None for all.
+
+    `numbers` has alpha, the limit, and pointers to the input's scale and to the expected one.
+    """
+    a_ptr, out_grad_ptr, a_grad_ptr = pointers
+    targets = tl.arange(0, BLOCK)
+    routed = None if counts is None else targets < counts[0]
+    inside = None if counts is None else targets < counts[1]
+    if HALF is None:
+        raw_gate, raw_linear = widen_pairs(tl.load(_as_pairs(a_ptr) + first + targets, mask=routed), FORMAT, ARCH)
+    else:
+        gates = _gate_offsets(first, targets, HALF)
+        raw_gate = widen_singly(tl.load(a_ptr + gates, mask=routed), FORMAT, ARCH)
+        raw_linear = widen_singly(tl.load(a_ptr + gates + HALF, mask=routed), FORMAT, ARCH)
+    # A thread loads as many gradients as pairs. Twice as many would be regrouped through shared memory.
+    RUN: tl.constexpr = (64 if HALF is None else 128) // a_ptr.dtype.element_ty.primitive_bitwidth
+    grad = widen_singly(tl.load(tl.max_contiguous(out_grad_ptr + first + targets, RUN), mask=routed), FORMAT, ARCH)
+    input_scale = 1.0 if numbers[2] is None else tl.load(numbers[2])
+    expected = 1.0 if numbers[3] is None else tl.load(numbers[3])
+
+    raw_gate, raw_linear = raw_gate * input_scale, raw_linear * input_scale
+    gate, linear = quick_limit(raw_gate, raw_linear, numbers[1], ARCH)
+    share = quick_sigmoid(gate, numbers[0], ARCH)
+    gated = gate * share
+    if HALF is None:
+        linear += 1
+    if SATURATE:
+        grad = tl.where(tl.abs(gated * linear) <= largest(FORMAT) * tl.abs(expected), grad, 0.0)
+    grad *= input_scale / expected
+    gate_grad = grad * linear * (share + gated * (numbers[0] - numbers[0] * share))
+    linear_grad = grad * gated
+    if numbers[1] is not None:
+        gate_grad = tl.where(raw_gate <= numbers[1], gate_grad, 0.0)
+        linear_grad = tl.where(tl.abs(raw_linear) <= numbers[1], linear_grad, 0.0)
+
+    if counts is not None:
+        gate_grad, linear_grad = tl.where(routed, gate_grad, 0.0), tl.where(routed, linear_grad, 0.0)
+    if HALF is None:
+        both = narrow_pairs(gate_grad, linear_grad, FORMAT, ARCH)
+        tl.store(_as_pairs(a_grad_ptr) + first + targets, both, mask=inside)
+    else:
+        gate_bits, linear_bits = narrow(gate_grad, FORMAT, ARCH), narrow(linear_grad, FORMAT, ARCH)
+        gate_ptrs = a_grad_ptr.to(tl.pointer_type(gate_bits.dtype)) + gates
+        tl.store(gate_ptrs, gate_bits, mask=inside)
+        tl.store(gate_ptrs + HALF, linear_bits, mask=inside)
+
+
+@triton.jit
 def swiglu_backward(
     a_ptr: tl.tensor,
     out_grad_ptr: tl.tensor,
@@ -172,38 +226,14 @@ def swiglu_backward(
 ) -> None:
     await_earlier_kernels(ARCH)
     first = tl.program_id(0).to(tl.int64) * BLOCK
-    targets = first + tl.arange(0, BLOCK)
-    routed = targets < _routed_size(rows_ptr, size, columns)
-    if HALF is None:
-        raw_gate, raw_linear = widen_pairs(tl.load(_as_pairs(a_ptr) + targets, mask=routed, other=0), FORMAT, ARCH)
+    routed = _routed_size(rows_ptr, size, columns) - first
+    pointers = a_ptr, out_grad_ptr, a_grad_ptr
+    if routed >= BLOCK:
+        _gradients(
+            pointers, first, None, (alpha, limit, input_scale_ptr, expected_ptr), FORMAT, SATURATE, HALF, BLOCK, ARCH
+        )
     else:
-        gates = _gate_offsets(first, tl.arange(0, BLOCK), HALF)
-        raw_gate = _widen(tl.load(a_ptr + gates, mask=routed, other=0), FORMAT, ARCH)
-        raw_linear = _widen(tl.load(a_ptr + gates + HALF, mask=routed, other=0), FORMAT, ARCH)
-    grad = _widen(tl.load(out_grad_ptr + targets, mask=routed, other=0), FORMAT, ARCH)
-    input_scale = 1.0 if input_scale_ptr is None else tl.load(input_scale_ptr)
-    output_scale = 1.0 if expected_ptr is None else 1 / tl.load(expected_ptr)
-
-    raw_gate, raw_linear = raw_gate * input_scale, raw_linear * input_scale
-    gate, linear = apply_limit(raw_gate, raw_linear, limit)
-    share = sigmoid(gate, alpha)
-    if HALF is None:
-        linear += 1
-    if SATURATE:
-        grad = tl.where(tl.abs(gate * share * linear * output_scale) <= largest(FORMAT), grad, 0.0)
-    grad *= output_scale * input_scale
-    gate_grad = grad * linear * share * (1 + alpha * gate * (1 - share))
-    linear_grad = grad * gate * share
-    if limit is not None:
-        gate_grad = tl.where(raw_gate <= limit, gate_grad, 0.0)
-        linear_grad = tl.where(tl.abs(raw_linear) <= limit, linear_grad, 0.0)
-
-    gate_grad, linear_grad = tl.where(routed, gate_grad, 0.0), tl.where(routed, linear_grad, 0.0)
-    if HALF is None:
-        both = narrow_pairs(gate_grad, linear_grad, FORMAT, ARCH)
-        tl.store(_as_pairs(a_grad_ptr) + targets, both, mask=targets < size)
-    else:
-        gate_bits, linear_bits = narrow(gate_grad, FORMAT, ARCH), narrow(linear_grad, FORMAT, ARCH)
-        gate_ptrs = a_grad_ptr.to(tl.pointer_type(gate_bits.dtype)) + gates
-        tl.store(gate_ptrs, gate_bits, mask=targets < size)
-        tl.store(gate_ptrs + HALF, linear_bits, mask=targets < size)
+        _gradients(
+            pointers, first, (routed, size - first), (alpha, limit, input_scale_ptr, expected_ptr),
+            FORMAT, SATURATE, HALF, BLOCK, ARCH,
+        )  # fmt: skip

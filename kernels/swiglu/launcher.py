@@ -2,7 +2,7 @@
 
 import torch
 
-from tiletune.compat.direct_launch import launcher_for
+from tiletune.compat.sole_launch import sole_launcher_for
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
 from tiletune.kernels.swiglu.kernel import swiglu_backward, swiglu_forward
@@ -22,7 +22,7 @@ def launch_swiglu(config: Config, request: Request) -> torch.Tensor:
     out = allocate(request)
     size, block, steps = out.numel(), config["BLOCK"], config["STEPS"]
     formats = FORMAT_NAMES[a.dtype], FORMAT_NAMES[written], saturate and written.itemsize > 1
-    launcher_for(a.device)(
+    sole_launcher_for(a.device)(
         swiglu_forward,
         ceil_div(size, block * steps),
         (_readable(a), _untyped(out), rows, size, None if rows is None else out.shape[-1], alpha, limit, *scales),
@@ -38,7 +38,7 @@ def launch_backward(request: Request, out_grad: torch.Tensor) -> torch.Tensor:
     a, size = request.a, out_grad.numel()
     a_grad = a.new_empty(a.shape)
     numbers = request.alpha, request.limit, request.input_scale, request.expected_scale
-    launcher_for(a.device)(
+    sole_launcher_for(a.device)(
         swiglu_backward,
         ceil_div(size, BACKWARD_BLOCK),
         (_readable(a), _readable(out_grad), _untyped(a_grad), request.rows, size, out_grad.shape[-1], *numbers),

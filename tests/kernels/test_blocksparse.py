@@ -79,6 +79,7 @@ def test_random_layouts_sizes_strides_and_configs(device, seed):
         ("dds", 16, BANDS),
         ("dsd", 64, BANDS),
         ("sdd", 32, SAMPLED),
+        ("sdd", 16, SAMPLED | {"TILE_M": 64, "BY_COLUMNS": True}),
         ("sdd", 128, SAMPLED),
         ("sdd", 64, SAMPLED | WIDE | {"HALVE": True}),
     ],

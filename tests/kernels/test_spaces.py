@@ -62,7 +62,8 @@ def test_a_default_outside_the_grids_is_allowed_only_for_its_own_shapes():
 def test_configs_and_shapes_of_other_revisions_raise_nothing(name):
     tunable = find_kernel(name)
     shape = suite_shapes(tunable, next(iter(tunable.suites)))[0]
-    config = tunable.configs(shape)[-1]
+    # Without one of these keys, a config is another kernel's.
+    config = [each for each in tunable.configs(shape) if not each.keys() & {"SPECIALISE", "BY_COLUMNS"}][-1]
     for key, value in config.items():
         assert not spaces.allows(name, {k: v for k, v in config.items() if k != key}, shape)
         for other in (None, "text", 3.5, [value], float(value) if isinstance(value, int) else 0):
