@@ -1,11 +1,13 @@
-"""Attention beside compiled FlexAttention and SDPA, the gain of its schedules, and short sequences beside padded ones.
+"""Attention beside SDPA and compiled FlexAttention, the gain of its schedules, and short sequences beside padded ones.
 
 It launches what a fresh install is served, and first tunes the shapes for which that is not `exact`.
 """
 
 import argparse
 import functools
+import statistics
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from benchmarks.calls import Call
-from benchmarks.harness import host_microseconds, peak_bytes, report, shipped_or_tuned, side_by_side, table
+from benchmarks.harness import host_microseconds, one_by_one, peak_bytes, report, shipped_or_tuned, side_by_side, table
 from tiletune.client import Tolerance, explain
 from tiletune.core.values import Config, Shape, describe
 from tiletune.kernels.attention import attention
@@ -41,9 +43,8 @@ def ours(request: Request, config: Config | None = None) -> torch.Tensor:
 
 def block_mask(request: Request) -> BlockMask:
     """Built once and not timed. Only a causal diagonal is masked, which is FlexAttention's best case."""
-    side, device = request.q.shape[1] // FLEX_BLOCK, request.q.device
-    listed = torch.ones(1, side, side, dtype=torch.bool, device=device) if request.layout is None else request.layout
-    diagonal = torch.eye(side, dtype=torch.bool, device=device) & request.causal
+    listed = request.layout
+    diagonal = torch.eye(listed.shape[1], dtype=torch.bool, device=listed.device) & request.causal
     lists = []
     for blocks in (listed & diagonal, listed.tril(-1) if request.causal else listed):
         lists += blocks.sum(-1).int()[None], blocks.int().argsort(dim=-1, descending=True, stable=True).int()[None]
@@ -56,17 +57,19 @@ def heads_first(function: Call, **options: Any) -> Call:
 
 
 def peers_for(request: Request) -> dict[str, Call]:
-    """SDPA has no layouts, so it does the dense work."""
+    """SDPA has no layouts. Without one, its cuDNN backend is far ahead of FlexAttention."""
+    grouped = request.q.shape != request.k.shape
+    if request.layout is None:
+        return {
+            name: heads_first(functools.partial(dense_attention, backend), is_causal=request.causal, enable_gqa=grouped)
+            for name, backend in SDPA_BACKENDS.items()
+        }
     torch.compiler.reset()
-    grouped, mask = request.q.shape != request.k.shape, block_mask(request)
-    peers = {
+    mask = block_mask(request)
+    return {
         name: heads_first(torch.compile(flex_attention, dynamic=False, mode=mode), block_mask=mask, enable_gqa=grouped)
         for name, mode in FLEX_MODES.items()
     }
-    for name, backend in SDPA_BACKENDS.items():
-        sdpa = functools.partial(dense_attention, backend)
-        peers[name] = heads_first(sdpa, is_causal=request.causal, enable_gqa=grouped)
-    return peers
 
 
 def dense_attention(backend: SDPBackend, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -97,11 +100,11 @@ def timed(request: Request, contenders: dict[str, Call]) -> Row:
 def beside_peers(shape: Shape) -> Row:
     request, expected = checked_inputs(shape)
     peers = peers_for(request)
-    comparable = FLEX_MODES if shape["block"] else peers
-    wrong = [name for name in comparable if find_difference(peers[name](request), expected, LOOSE)]
+    wrong = [name for name in peers if find_difference(peers[name](request), expected, LOOSE)]
     own = {"default": functools.partial(ours, config=ATTENTION.default(shape)), "tuned": ours}
-    host = host_microseconds({"tuned": ours, "flex": peers["flex"]}, [request])
-    return timed(request, own | peers) | {"wrong": wrong, "host_us": host}
+    host = host_microseconds({"tuned": ours} | peers, [request])
+    alone = {} if shape["block"] else one_by_one({"tuned": ours, "cudnn": peers["cudnn"]}, [request], ATTENTION.cache)
+    return timed(request, own | peers) | {"wrong": wrong, "host_us": host, "alone_us": alone}
 
 
 def by_schedule(shape: Shape) -> Row:
@@ -143,42 +146,61 @@ def times(row: Row) -> list[str]:
     return [f"{time:.0f}" for time in row["us"].values()]
 
 
-def tables(long: list[Row], ragged: list[Row], short: list[Row]) -> list[str]:
-    def beside_flex(row: Row) -> list[str]:
-        shape, us = row["shape"], row["us"]
-        mask = " and ".join(name for name in ("causal", "block") if shape[name]) or "none"
-        gain, rate = min(us[name] for name in FLEX_MODES) / us["tuned"], ATTENTION.flops(shape) / us["tuned"] / 1e6
-        return [sizes(shape), mask, *times(row), f"{gain:.2f}x", "" if shape["block"] else f"{rate:.0f}"]
+def peer_tables(rows: list[Row], peers: Collection[str]) -> list[str]:
+    def line(row: Row) -> list[str]:
+        shape, us, alone = row["shape"], row["us"], row["alone_us"]
+        gain = min(us[name] for name in peers) / us["tuned"]
+        rate = ATTENTION.flops(shape) / us["tuned"] / 1e6
+        apart = [f"{alone['cudnn'] / alone['tuned']:.2f}x", f"{rate:.0f}"] if alone else []
+        return [sizes(shape), "causal" if shape["causal"] else "none", *times(row), f"{gain:.2f}x", *apart]
 
+    first = rows[0]
+    header = "sizes", "mask", *first["us"], "over the best peer", *(("alone", "TFLOP/s") if first["alone_us"] else ())
+    host = (f"{name} {statistics.median(row['host_us'][name] for row in rows):.0f}" for name in first["host_us"])
+    return [
+        table(header, [*map(line, rows)]),
+        f"Median host µs: {', '.join(host)}.",
+        *(f"For {describe(row['shape'])}, {name} is wrong." for row in rows for name in row["wrong"]),
+    ]
+
+
+def tables(part: str, rows: list[Row]) -> list[str]:
     def beside_plain(row: Row) -> list[str]:
         us, tuned = row["us"], row["config"]["schedule"]
         plain = "varlen" if row["shape"]["lengths"] == "packed" else "single"
         return [sizes(row["shape"]), row["shape"]["lengths"], *times(row), tuned, f"{us[plain] / us[tuned]:.2f}x"]
 
-    host = {name: sorted(row["host_us"][name] for row in long)[len(long) // 2] for name in ("tuned", "flex")}
-    return [
-        table(("sizes", "mask", *long[0]["us"], "over flex", "TFLOP/s"), [*map(beside_flex, long)]),
-        table(("sizes", "lengths", *KINDS, "tuned", "over plain"), [*map(beside_plain, ragged)]),
-        table(("lengths", *short[0]["us"]), [[row["lengths"], *times(row)] for row in short]),
-        f"Median host time: {host['tuned']:.0f} µs, against FlexAttention's {host['flex']:.0f} µs.",
-        f"Most scratch bytes, by table: {[max(row['scratch'] for row in rows) for rows in (long, ragged, short)]}.",
-        *(f"For {describe(row['shape'])}, {name} is wrong." for row in long for name in row["wrong"]),
-    ]
+    if part == "ragged":
+        found = [table(("sizes", "lengths", *KINDS, "tuned", "over plain"), [*map(beside_plain, rows)])]
+    elif part == "short":
+        found = [table(("lengths", *rows[0]["us"]), [[row["lengths"], *times(row)] for row in rows])]
+    else:
+        found = peer_tables(rows, SDPA_BACKENDS if part == "dense" else FLEX_MODES)
+    return [*found, f"Most scratch bytes: {max(row['scratch'] for row in rows)}."]
+
+
+def measure(part: str, shapes: list[Shape]) -> list[Row]:
+    if part == "short":
+        (packed,) = (shape for shape in shapes if shape["lengths"] == "packed")
+        return [beside_padded(packed, *lengths) for lengths in SHORT_LENGTHS]
+    return [*map(by_schedule if part == "ragged" else beside_peers, shapes)]
 
 
 def main() -> None:
+    long = suite_shapes(ATTENTION, "long")
+    parts = {
+        "dense": [shape for shape in long if not shape["block"]] + suite_shapes(ATTENTION, "unmasked"),
+        **{suite: suite_shapes(ATTENTION, suite) for suite in ("ragged", "short")},
+        "layout": [shape for shape in long if shape["block"]],
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    output = parser.parse_args().output
-    long, ragged, short = (suite_shapes(ATTENTION, suite) for suite in ("long", "ragged", "short"))
-    (packed,) = (shape for shape in short if shape["lengths"] == "packed")
-    with shipped_or_tuned(attention=long + ragged + short):
-        rows = {
-            "ragged": [by_schedule(shape) for shape in ragged],
-            "short": [beside_padded(packed, *lengths) for lengths in SHORT_LENGTHS],
-            "long": [beside_peers(shape) for shape in long],
-        }
-    report(output, "attention", rows, *tables(**rows))
+    parser.add_argument("--only", action="append", choices=parts, help="time only this part; may be repeated")
+    arguments = parser.parse_args()
+    parts = {part: parts[part] for part in arguments.only or parts}
+    with shipped_or_tuned(attention=[shape for shapes in parts.values() for shape in shapes]):
+        rows = {part: measure(part, shapes) for part, shapes in parts.items()}
+    report(arguments.output, "attention", rows, *(text for each in rows.items() for text in tables(*each)))
 
 
 if __name__ == "__main__":

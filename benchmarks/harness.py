@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 ROUNDS = 51
-SAMPLE_US = 2000
+SAMPLE_US, ALONE_US = 2000, 400_000
 HOST_ROUNDS, HOST_CALLS = 15, 50
 TILETUNE = [sys.executable, "-P", "-m", "tiletune.cli"]
 
@@ -40,6 +40,18 @@ def side_by_side(
         for name, batch in bursts[first:] + bursts[:first]:
             samples[name].append(timer.sample(batch))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def one_by_one(contenders: Mapping[str, Callable[..., Any]], inputs: Sequence[Any], cache: str) -> dict[str, float]:
+    """Mean µs per call over the second half of a run without a pause, in which each finds its own clock."""
+    from tiletune.tuner.measure.timing import Timer
+
+    timer, times = Timer(inputs, "graph", cache), {}
+    for name, call in contenders.items():
+        batch = timer.prepare(call, 4)
+        replays = max(2, round(ALONE_US / (4 * timer.sample(batch))))
+        times[name] = statistics.fmean(timer.samples(batch, replays)[replays // 2 :])
+    return times
 
 
 def host_microseconds(contenders: Mapping[str, Callable[..., Any]], inputs: Sequence[Any]) -> dict[str, float]:

@@ -5,6 +5,7 @@ Import it only where `has_warp_groups` holds: a later Triton may have moved any 
 
 from typing import Any
 
+import triton
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
@@ -12,9 +13,14 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
-    "TensorDescriptor", "constexpr_function", "copy_async", "gl", "hopper", "jit", "reinterpret",
-    "tma_load", "tma_store",
+    "TensorDescriptor", "constexpr_function", "copy_async", "gl", "hopper", "jit",
+    "overlaps_products_from_registers", "reinterpret", "tma_load", "tma_store",
 ]  # fmt: skip
+
+
+def overlaps_products_from_registers() -> bool:
+    """Later Tritons copy such an operand before each product, and ptxas then runs the products one at a time."""
+    return bool(triton.__version__.startswith("3.6."))
 
 
 def _first_of(owner: Any, *names: str) -> Any:

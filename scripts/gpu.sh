@@ -50,7 +50,7 @@ run_step() {
     exhaustive_tests) "${pytest[@]}" -m exhaustive tests/end_to_end/test_outages.py tests/api/test_openapi.py ;;
     transformers_tests) with_transformers "${pytest[@]}" -n 8 tests/integrations/test_transformers*.py ;;
     ship_results) timeout 1800 "$python" scripts/ship_results.py --db "$output/shipped.db" --output "$output" ;;
-    end_to_end | routing_and_swiglu | blocksparse | attention | client_cost)
+    end_to_end | routing_and_swiglu | blocksparse | attention | untuned | client_cost)
       timeout 900 "$python" -m "benchmarks.$1" "$output" ;;
     tuning_speed) timeout 900 "$python" -m benchmarks.tuning.speed "$output" ;;
     under_load | repeatability) timeout 300 "$python" -m "benchmarks.tuning.$1" "$output" ;;
@@ -66,8 +66,8 @@ run_step() {
 }
 
 [ $# -gt 0 ] || set -- kernel_tests memcheck tuner_tests fleet_tests client_tests own_kernel_tests exhaustive_tests \
-  transformers_tests end_to_end routing_and_swiglu blocksparse attention moe moe_quantised transformers_moe server_tuning \
-  tuning_speed under_load repeatability client_cost launch_cost first_launch fused_moe dyt fla
+  transformers_tests end_to_end routing_and_swiglu blocksparse attention untuned moe moe_quantised transformers_moe \
+  server_tuning tuning_speed under_load repeatability client_cost launch_cost first_launch fused_moe dyt fla
 failed=0
 for step in "$@"; do
   echo "== $step, at ${SECONDS} s"

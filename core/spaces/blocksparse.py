@@ -10,6 +10,8 @@ _BY_ROWS: Grid = {"TILE_K": [16, 32, 64], "SWAP": _BOTH, "TMA": _BOTH, **_COMMON
 _BY_BANDS: Grid = {"TILE_M": [64, 128], "TILE_K": [32, 64], **_COMMON}
 # The sparse operand and the result pass through L2 too, so the dense operand often does better with a part of it.
 _LPT: Grid = {"schedule": ["lpt"], "L2_PARTS": [1, 2, 4]}
+# A few narrow tiles leave the GPU waiting for each load, unless they ask far ahead.
+_DEEP: Grid = {"TMA": _BOTH, "schedule": ["single"], "TILE_N": [64], "num_warps": [4], "num_stages": [7]}
 _GRIDS: list[Grid] = [
     {
         "TILE_M": [16, 32, 64, 128],
@@ -32,6 +34,8 @@ _GRIDS: list[Grid] = [
     },
     {**_BY_ROWS, "schedule": ["single", "persistent"]},
     {**_BY_ROWS, **_LPT},
+    {"TILE_M": [16, 32, 64, 128], "TILE_K": [64], "HALVE": [False], **_DEEP, "TILE_N": [64, 128]},
+    {**_BY_ROWS, **_DEEP},
     {**_BY_ROWS, "schedule": ["persistent_lpt"], "L2_PARTS": [1, 2, 4, 64]},
     {**_BY_ROWS, **_LPT, "num_stages": [4], "SPECIALISE": [True]},
     {**_BY_BANDS, "schedule": ["single"]},

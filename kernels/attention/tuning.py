@@ -107,6 +107,22 @@ ATTENTION = register(
                     {"causal": [False, True], "block": [128]},
                 )
             ],
+            "unmasked": [
+                _shapes(4, 4096, causal=[False]),
+                _shapes(4, 4096, causal=[False], heads=[32], headdim=[64]),
+                _shapes(1, 16384, causal=[False]),
+            ],
+            # For the fitted defaults.
+            "varied": [
+                *(
+                    _shapes(batch, seqlen, headdim=[64, 128], causal=[causal])
+                    for batch, seqlen, causal in [(1, 512, True), (1, 1024, False), (1, 2048, True), (16, 1024, True)]
+                ),
+                _shapes(32, 512, headdim=[64, 128], causal=[False]),
+                _shapes(64, 256, headdim=[64, 128]),
+                _shapes(16, 512, headdim=[64], causal=[False, True], lengths=["packed"]),
+                _shapes(2, 4096, headdim=[64], block=[64]),
+            ],
             "ragged": [_shapes(4, 2048, lengths=["packed", "padded"]), _shapes(32, 1024, lengths=["packed"])],
             "short": [
                 _shapes(8192, 34, heads=[8], lengths=["packed"]),

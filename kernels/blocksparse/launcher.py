@@ -35,7 +35,9 @@ class StripForm(NamedTuple):
     dense_flipped: bool
     out_flipped: bool
     groups: int
+    """Those that multiply."""
     held: bool
+    """Whether they hold the dense tile in registers, from which several small blocks read it faster."""
 
 
 def launch_product(
@@ -123,6 +125,7 @@ def _launch_strips(config: Config, plan: Plan, views: Views) -> bool:
     )
     if not has_whole_blocks or not has_warp_groups(left.device):
         return False
+    from tiletune.compat.gluon import overlaps_products_from_registers
     from tiletune.kernels.blocksparse.specialised import strip_product
     from tiletune.kernels.shared.warp_groups import boxes_of
 
@@ -135,14 +138,12 @@ def _launch_strips(config: Config, plan: Plan, views: Views) -> bool:
     persistent = config | {"schedule": "persistent_lpt"}
     programs, order = tile_order(persistent, plan, walk, result, ceil_div(result.shape[3], width), reads)
     flips = flipped, *(form == DESCRIPTOR_OF_TRANSPOSE.value for form in forms)
+    strips, held = strips_per_task(plan.block), plan.block < STRIP_ROWS and overlaps_products_from_registers()
     sole_launcher_for(left.device)(
         strip_product,
         programs,
         (left, *map(boxes_of, sources), batch_step // 8, plan.tables, *order),
-        (
-            StripForm(plan.block, strips_per_task(plan.block), width, *flips, *config.get("x", (2, True))),
-            config["num_stages"],
-        ),
+        (StripForm(plan.block, strips, width, *flips, 2 if held else strips, held), config["num_stages"]),
         4,
     )
     return True

@@ -14,10 +14,18 @@ def alike_together(layout: torch.Tensor, together: int) -> torch.Tensor:
     layout = torch.nn.functional.pad(layout, (0, 0, 0, -layout.shape[1] % together))
     if together == 1 or not layout.numel():
         return torch.arange(layout.shape[1], device="cpu").repeat(len(layout), 1)
-    pairs = torch.cat([start + _pairs(layout[:, start : start + _RUN]) for start in range(0, layout.shape[1], _RUN)], 1)
+    whole = layout.shape[1] // _RUN * _RUN
+    parts = (0, _RUN, layout[:, :whole]), (whole, layout.shape[1] - whole, layout[:, whole:])
+    pairs = torch.cat([start + _pairs_in_runs(part, run) for start, run, part in parts if part.numel()], 1)
     heads = torch.arange(len(layout), device="cpu")[:, None]
     unions = layout[heads, pairs[..., 0]] | layout[heads, pairs[..., 1]]
     return pairs[heads, alike_together(unions, together // 2)].flatten(1)
+
+
+def _pairs_in_runs(layout: torch.Tensor, run: int) -> torch.Tensor:
+    heads, rows, columns = layout.shape
+    pairs = _pairs(layout.reshape(-1, run, columns)).view(heads, rows // run, run // 2, 2)
+    return (pairs + torch.arange(0, rows, run, device="cpu")[:, None, None]).flatten(1, 2)
 
 
 def _pairs(layout: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
-"""A sparse matrix times a dense one on Hopper. One group of warps loads, and each other one sums a strip of rows.
+"""A sparse matrix times a dense one on Hopper. One group of warps loads, and the others sum strips of rows.
 
-The strips of a task share each tile of the dense operand, and a group multiplies only the blocks that its strip has.
+The strips of a task share each tile of the dense operand, and a group multiplies only the blocks that its strips have.
 """
 
 import triton.language as tl
@@ -154,7 +154,7 @@ def _side_by_side(tiles: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> 
 
 
 @gluon.jit
-def _sum_strip(
+def _sum_strips(
     out_target: tl.tensor, memory: tl.tuple, tasks: tl.tuple, schedule: tl.tuple, FORM: tl.constexpr, OWN: tl.constexpr
 ) -> None:
     ring, pieces, buffers = memory[0], memory[1], memory[2]
@@ -171,9 +171,10 @@ def _sum_strip(
         sums = (gl.zeros(SHAPE, gl.float32, sums_layout(SHAPE[1])),) * (ACROSS * STRIPS)
         n_pieces, words = gl.load(step_ptr + 1), _read_words(step_ptr, OWN * STRIPS, STRIPS)
         for _ in range(steps):
+            stage = await_full(ring, count)
+            hopper.fence_async_shared()  # Ordinary copies wrote the pieces. It would wait for the loads below too.
             step_ptr += 2 + FORM.strips + n_pieces
             n_pieces, next_words = gl.load(step_ptr + 1), _read_words(step_ptr, OWN * STRIPS, STRIPS)
-            stage = await_full(ring, count)
             slot = stage * (FORM.strips * ACROSS * ACROSS) + (words[0] >> 16)
             terms = _terms(ring[0].index(stage), SIDE, FORM)
             done = hopper.warpgroup_mma_wait(0, deps=_add_cells(sums, pieces, slot, words, terms, FORM))
@@ -217,8 +218,8 @@ def strip_product(
     if FORM.groups == 2:
         gl.warp_specialize(
             [
-                (_sum_strip, (out_target, memory, tasks, schedule, FORM, 0)),
-                (_sum_strip, (out_target, memory, tasks, schedule, FORM, 1)),
+                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 0)),
+                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 1)),
                 (_load, (sources, memory, tasks, schedule, FORM)),
             ],
             [4, 4],
@@ -227,10 +228,10 @@ def strip_product(
     else:
         gl.warp_specialize(
             [
-                (_sum_strip, (out_target, memory, tasks, schedule, FORM, 0)),
-                (_sum_strip, (out_target, memory, tasks, schedule, FORM, 1)),
-                (_sum_strip, (out_target, memory, tasks, schedule, FORM, 2)),
-                (_sum_strip, (out_target, memory, tasks, schedule, FORM, 3)),
+                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 0)),
+                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 1)),
+                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 2)),
+                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 3)),
                 (_load, (sources, memory, tasks, schedule, FORM)),
             ],
             [4, 4, 4, 4],

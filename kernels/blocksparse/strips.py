@@ -35,9 +35,12 @@ def strip_tables(blocks: Sequence[torch.Tensor], sizes: Sequence[int], block: in
         )
     across, together = max(STRIP_ROWS // block, 1), strips_per_task(block)
     n_strips, width = (-(-size * block // STRIP_ROWS) for size in sizes[1:])
-    cells = torch.zeros(sizes[0], n_strips, width, dtype=torch.bool, device="cpu")
-    cells[heads, rows // across, columns // across] = True
-    strips = alike_together(cells, together)
+    if block > STRIP_ROWS:  # The two strips of a block row are the same.
+        strips = torch.arange(n_strips, device="cpu").repeat(sizes[0], 1)
+    else:
+        cells = torch.zeros(sizes[0], n_strips, width, dtype=torch.bool, device="cpu")
+        cells[heads, rows // across, columns // across] = True
+        strips = alike_together(cells, together)
     per_head, seats = strips.shape[1] // together, strips.argsort(1)[heads, rows // across]
 
     # Sorted by task, then step, strip and place in the cell.

@@ -1,6 +1,7 @@
 """Block-sparse matmul's tuning declaration."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,11 @@ from tiletune.kernels.shared.arguments import DTYPE_AXIS, DTYPES, ROUNDING
 _SPARSE = {"sdd": ("m", "n", "trans_c"), "dsd": ("m", "k", "trans_a"), "dds": ("k", "n", "trans_b")}
 # Common densities (5%, 10%, 25%, 50%) lie mid-bucket, so that random layouts around one of them share a winner.
 _DENSITY_EDGES = (0.01, 0.03, 0.07, 0.15, 0.35, 0.7, 1.0)
+# A layout's rows, the dimension that it does not cover, and its other side.
+_VARIED_SIZES = [
+    *[(1024, 1024, 1024), (2048, 2048, 2048), (512, 4096, 512), (1024, 256, 16384)],
+    *[(4096, 64, 4096), (8192, 512, 2048), (2048, 8192, 1024), (8192, 2048, 8192)],
+]
 
 
 def _make_inputs(shape: Shape, device: torch.device) -> tuple[Plan, torch.Tensor, torch.Tensor, bool]:
@@ -77,6 +83,20 @@ def _attention(length: int, depth: int, block: int) -> list[Grid]:
     ]
 
 
+def _varied() -> list[Grid]:
+    """For the fitted defaults. Densities, transposes and the two dense results take turns over sizes and blocks."""
+    grids: list[Grid] = []
+    for (row, (rows, free, terms)), (column, block) in itertools.product(enumerate(_VARIED_SIZES), enumerate(BLOCKS)):
+        shared = _cubes(rows, [block], [(0.1, 0.25, 0.5)[(row + column) % 3]])
+        is_dds, is_transposed = (row + column) % 2 == 1, (row + column // 2) % 2 == 1
+        dense = {"mode": ["dds"], "m": [free]} if is_dds else {"mode": ["dsd"], "n": [free]}
+        grids += [
+            {**shared, **dense, "k": [terms], "trans_b" if is_dds else "trans_a": [is_transposed]},
+            {**shared, "mode": ["sdd"], "n": [min(rows, terms)], "k": [free], "trans_b": [is_transposed]},
+        ]
+    return grids
+
+
 BLOCKSPARSE = register(
     Tunable(
         name="blocksparse",
@@ -116,6 +136,7 @@ BLOCKSPARSE = register(
                 _cubes(4096, [64], [65 / 128], pattern=["causal"]),
                 _cubes(4096, [64], [0.1], pattern=["banded", "heavy"]),
             ],
+            "varied": _varied(),
             "attention": [*_attention(2048, 64, 32), *_attention(4096, 128, 128)],
         },
     )

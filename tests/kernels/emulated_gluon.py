@@ -27,6 +27,10 @@ def jit(function=None, **options):
     return triton.jit(function)
 
 
+def overlaps_products_from_registers():
+    return True
+
+
 def constexpr_function(function):
     return lambda *_: None
 
@@ -99,7 +103,7 @@ class _Barrier:
 
 
 class _Turns:
-    """Hands the turn to the next group that can go on."""
+    """Hands the turn to the last group, which loads, if it can go on, and else to the next one that can."""
 
     def __init__(self, groups):
         self._conditions, self._signals = dict.fromkeys(range(groups), lambda: True), [*map(_closed, range(groups))]
@@ -127,7 +131,9 @@ class _Turns:
         ready = [number for number, condition in self._conditions.items() if condition()]
         assert ready or not self._conditions, "the groups wait for each other for ever"
         if ready:
-            self._signals[min(ready, key=lambda number: (last - 1 - number) % len(self._signals))].release()
+            loader = len(self._signals) - 1
+            in_turn = min(ready, key=lambda number: (last - 1 - number) % len(self._signals))
+            self._signals[loader if loader in ready else in_turn].release()
 
     def _await_turn(self):
         self._signals[_own.number].acquire()

@@ -53,7 +53,8 @@ def launched(device, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(64 if HAS_GPU else 8))
-def test_products_of_any_layout_size_and_transposes(device, launched, seed):
+def test_products_of_any_layout_size_and_transposes(device, launched, monkeypatch, seed):
+    monkeypatch.setattr("tiletune.compat.gluon.overlaps_products_from_registers", lambda: seed % 3 != 1)
     draw, block, most = random.Random(seed), (16, 32, 64, 128)[seed % 4], 1500 if HAS_GPU else 330
     torch.manual_seed(seed)
     rows, columns = (draw.randint(most // block // 2, most // block) for _ in range(2))
