@@ -19,7 +19,7 @@ _GRIDS: list[Grid] = [
 def _constraint(config: Config, shape: Shape) -> bool:
     outputs_per_thread = config["BLOCK"] // (32 * config["num_warps"])
     # A program's maximum and atomic weigh less beside more outputs.
-    most = 64 if shape["tracked"] else 32
+    most = 64 if shape.get("tracked") else 32
     return bool(2 <= outputs_per_thread <= most and config["num_stages"] <= config["STEPS"])
 
 

@@ -137,7 +137,7 @@ def _launch_strips(config: Config, plan: Plan, views: Views) -> bool:
     walk, reads = Walk(_by_columns(plan), 0), (right.shape[2], width)
     persistent = config | {"schedule": "persistent_lpt"}
     programs, order = tile_order(persistent, plan, walk, result, ceil_div(result.shape[3], width), reads)
-    flips = flipped, *(form == DESCRIPTOR_OF_TRANSPOSE.value for form in forms)
+    flips = flipped, forms[0] == DESCRIPTOR_OF_TRANSPOSE.value, forms[1] == DESCRIPTOR_OF_TRANSPOSE.value
     strips, held = strips_per_task(plan.block), plan.block < STRIP_ROWS and overlaps_products_from_registers()
     sole_launcher_for(left.device)(
         strip_product,

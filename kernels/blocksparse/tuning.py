@@ -89,7 +89,7 @@ def _varied() -> list[Grid]:
     for (row, (rows, free, terms)), (column, block) in itertools.product(enumerate(_VARIED_SIZES), enumerate(BLOCKS)):
         shared = _cubes(rows, [block], [(0.1, 0.25, 0.5)[(row + column) % 3]])
         is_dds, is_transposed = (row + column) % 2 == 1, (row + column // 2) % 2 == 1
-        dense = {"mode": ["dds"], "m": [free]} if is_dds else {"mode": ["dsd"], "n": [free]}
+        dense: Grid = {"mode": ["dds"], "m": [free]} if is_dds else {"mode": ["dsd"], "n": [free]}
         grids += [
             {**shared, **dense, "k": [terms], "trans_b" if is_dds else "trans_a": [is_transposed]},
             {**shared, "mode": ["sdd"], "n": [min(rows, terms)], "k": [free], "trans_b": [is_transposed]},

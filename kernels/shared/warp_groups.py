@@ -5,6 +5,7 @@ Both sides count the tiles that have passed through it, and a count gives a stag
 """
 
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tiletune.compat import gluon
 from tiletune.compat.gluon import gl, hopper
@@ -28,7 +29,7 @@ def tile_layout(columns: int) -> gl.NVMMASharedLayout:
 _BOX_LAYOUT = gl.NVMMASharedLayout(128, 16, 4)
 
 
-def boxes_of(plain: tl.tensor) -> gluon.TensorDescriptor:
+def boxes_of(plain: TensorDescriptor) -> gluon.TensorDescriptor:
     """Gluon's form of a descriptor from `source_of`, whose boxes are at least 64 wide."""
     return gluon.TensorDescriptor(plain.base, plain.shape, plain.strides, plain.block_shape, _BOX_LAYOUT)
 

@@ -14,7 +14,7 @@ import triton
 
 from tiletune.client.fallbacks import untuned_order
 from tiletune.client.registry import load_kernels
-from tiletune.compat import direct_launch, early_look
+from tiletune.compat import direct_launch, early_look, sole_launch
 from tiletune.compat.compiler import aim_at
 from tiletune.compat.dry_runs import Target
 from tiletune.core.devices import Device
@@ -71,6 +71,7 @@ def refusals(arch, shapes, is_quick):
     target, shared_memory = CARDS[arch]
     aim_at(target)
     direct_launch.launcher_for.cache_clear()
+    sole_launch.sole_launcher_for.cache_clear()
     run, needs = triton.JITFunction.run, []
 
     def compile_only(function, *arguments, **options):

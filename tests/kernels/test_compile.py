@@ -47,6 +47,11 @@ def test_no_product_reads_registers_that_its_loop_is_writing(which, tmp_path):
     assert run_uninterpreted(tmp_path, "register_operands", which) == ""
 
 
+@pytest.mark.oldest_triton
+def test_the_specialised_kernels_compile_in_the_pool_fit_the_card_and_overlap_their_products(tmp_path):
+    assert run_uninterpreted(tmp_path, "specialised_compiles") == "attend_in_groups strip_product strip_product\n"
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
