@@ -37,7 +37,7 @@ _GRIDS: list[Grid] = [
     {"TILE_M": [16, 32, 64, 128], "TILE_K": [64], "HALVE": [False], **_DEEP, "TILE_N": [64, 128]},
     {**_BY_ROWS, **_DEEP},
     {**_BY_ROWS, "schedule": ["persistent_lpt"], "L2_PARTS": [1, 2, 4, 64]},
-    {**_BY_ROWS, **_LPT, "num_stages": [4], "SPECIALISE": [True]},
+    {**_BY_ROWS, **_LPT, "num_stages": [4], "SPECIALISE": [True], "HOLD": _BOTH},
     {**_BY_BANDS, "schedule": ["single"]},
     {**_BY_BANDS, **_LPT},
 ]
@@ -88,14 +88,14 @@ def _suits_rows(config: Config, block: int) -> bool:
 
 
 def _suits_strips(config: Config, block: int) -> bool:
-    """Only TILE_N and L2_PARTS are its own. The others are for the kernel by rows, which runs where it cannot."""
-    width = config["TILE_N"]
-    return config == in_strips(block, width, config["L2_PARTS"]) and (block >= 64 or width < 256)
+    """Only TILE_N, L2_PARTS and HOLD are its own. The others are for the kernel by rows, which runs where it cannot."""
+    width, holds = config["TILE_N"], config["HOLD"] and block < 64
+    return config == in_strips(block, width, config["L2_PARTS"], holds) and (block != 32 or width < 256)
 
 
-def in_strips(block: int, width: int, l2_parts: int) -> Config:
+def in_strips(block: int, width: int, l2_parts: int, holds: bool) -> Config:
     """A config of the warp-specialised kernel."""
-    tile = {"TILE_K": min(block, 64), "SWAP": block < 64, "TMA": block >= 64, "TILE_N": width}
+    tile = {"TILE_K": min(block, 64), "SWAP": block < 64, "TMA": block >= 64, "TILE_N": width, "HOLD": holds}
     order = {"schedule": "lpt", "L2_PARTS": l2_parts}
     return tile | order | {"num_warps": 8 if block * width > 128 * 128 else 4, "num_stages": 4, "SPECIALISE": True}
 

@@ -34,10 +34,8 @@ class StripForm(NamedTuple):
     sparse_flipped: bool
     dense_flipped: bool
     out_flipped: bool
-    groups: int
-    """Those that multiply."""
     held: bool
-    """Whether they hold the dense tile in registers, from which several small blocks read it faster."""
+    """Whether the groups hold the dense tile in registers, from which several small blocks read it faster."""
 
 
 def launch_product(
@@ -138,12 +136,12 @@ def _launch_strips(config: Config, plan: Plan, views: Views) -> bool:
     persistent = config | {"schedule": "persistent_lpt"}
     programs, order = tile_order(persistent, plan, walk, result, ceil_div(result.shape[3], width), reads)
     flips = flipped, forms[0] == DESCRIPTOR_OF_TRANSPOSE.value, forms[1] == DESCRIPTOR_OF_TRANSPOSE.value
-    strips, held = strips_per_task(plan.block), plan.block < STRIP_ROWS and overlaps_products_from_registers()
+    strips, held = strips_per_task(plan.block), config["HOLD"] and overlaps_products_from_registers()
     sole_launcher_for(left.device)(
         strip_product,
         programs,
         (left, *map(boxes_of, sources), batch_step // 8, plan.tables, *order),
-        (StripForm(plan.block, strips, width, *flips, 2 if held else strips, held), config["num_stages"]),
+        (StripForm(plan.block, strips, width, *flips, held), config["num_stages"]),
         4,
     )
     return True

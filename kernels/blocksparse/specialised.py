@@ -1,4 +1,4 @@
-"""A sparse matrix times a dense one on Hopper. One group of warps loads, and the others sum strips of rows.
+"""A sparse matrix times a dense one on Hopper. One group of warps loads, and two sum strips of rows.
 
 The strips of a task share each tile of the dense operand, and a group multiplies only the blocks that its strips have.
 """
@@ -20,6 +20,7 @@ from tiletune.kernels.shared.warp_groups import (
 )
 
 _LOADERS = tl.constexpr(128)
+_GROUPS = tl.constexpr(2)
 _BUFFERS = tl.constexpr(4)
 
 
@@ -161,9 +162,9 @@ def _sum_strips(
     SIDE: tl.constexpr = pieces.shape[1]
     ACROSS: tl.constexpr = STRIP // SIDE
     SHAPE: tl.constexpr = (STRIP, FORM.width) if ACROSS == 1 else (FORM.width, SIDE)
-    STRIPS: tl.constexpr = FORM.strips // FORM.groups
+    STRIPS: tl.constexpr = FORM.strips // _GROUPS
     # Buffers are used in turn, and the turns begin anew with each strip.
-    BUFFERS: tl.constexpr = min(_BUFFERS // FORM.groups, FORM.width // STRIP)
+    BUFFERS: tl.constexpr = min(_BUFFERS // _GROUPS, FORM.width // STRIP)
     count = 0
     for turn in range(count_items(schedule)):
         batch, column, head, strips_ptr, steps = _task(tasks, schedule, turn)
@@ -209,31 +210,18 @@ def strip_product(
     SIDE: tl.constexpr = min(FORM.block, STRIP)
     SLOTS: tl.constexpr = STAGES * FORM.strips * (STRIP // SIDE) * (STRIP // SIDE)
     memory = (
-        make_ring(dense_source, STAGES, 1 + _LOADERS, FORM.groups),
+        make_ring(dense_source, STAGES, 1 + _LOADERS, _GROUPS),
         gl.allocate_shared_memory(out_target.dtype, [SLOTS, SIDE, SIDE], tile_layout(SIDE)),
         gl.allocate_shared_memory(out_target.dtype, [_BUFFERS, STRIP, STRIP], tile_layout(STRIP)),
         gl.allocate_shared_memory(gl.int32, [_LOADERS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
     )
     sources, tasks = (sparse_ptr, batch_step, dense_source), (table_ptr, tasks_at, task_step)
-    if FORM.groups == 2:
-        gl.warp_specialize(
-            [
-                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 0)),
-                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 1)),
-                (_load, (sources, memory, tasks, schedule, FORM)),
-            ],
-            [4, 4],
-            [224, 56],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 0)),
-                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 1)),
-                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 2)),
-                (_sum_strips, (out_target, memory, tasks, schedule, FORM, 3)),
-                (_load, (sources, memory, tasks, schedule, FORM)),
-            ],
-            [4, 4, 4, 4],
-            [104, 104, 104, 64],
-        )
+    gl.warp_specialize(
+        [
+            (_sum_strips, (out_target, memory, tasks, schedule, FORM, 0)),
+            (_sum_strips, (out_target, memory, tasks, schedule, FORM, 1)),
+            (_load, (sources, memory, tasks, schedule, FORM)),
+        ],
+        [4, 4],
+        [224, 56],
+    )

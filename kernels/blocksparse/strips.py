@@ -19,8 +19,10 @@ _SPARE = 512
 
 
 def strips_per_task(block: int) -> int:
-    """Strips of small blocks share nearly all their columns, so four narrow tiles read less than two wide ones."""
-    return 4 if block < STRIP_ROWS else 2
+    """Four narrow strips read less than two wide ones if they share most columns, but blocks of 16 would take too
+    many branches.
+    """
+    return 4 if block == 32 else 2
 
 
 def strip_tables(blocks: Sequence[torch.Tensor], sizes: Sequence[int], block: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tiletune.kernels.shared.floats import largest, narrow, narrow_pairs, widen_pairs, widen_singly
 from tiletune.kernels.shared.hardware import await_earlier_kernels
-from tiletune.kernels.swiglu.activation import quick_limit, quick_sigmoid
+from tiletune.kernels.swiglu.activation import apply_limit, quick_limit, quick_sigmoid
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def _tiles(
             linear = widen_singly(tl.load(gate_ptrs + HALF, mask=inside, eviction_policy=EVICTION), INPUT, ARCH)
         if input_scale_ptr is not None:
             gate, linear = gate * input_scale, linear * input_scale
-        gate, linear = quick_limit(gate, linear, limit, ARCH)
+        gate, linear = apply_limit(gate, linear, limit)
         y = gate * quick_sigmoid(gate, alpha, ARCH) * (linear + 1 if HALF is None else linear)
         stored = y if expected_ptr is None else y * output_scale
         if SATURATE:

@@ -22,10 +22,10 @@ WIDE = {"TILE_N": 256, "num_warps": 8}
 
 def in_strips(block, is_wide=True):
     is_small = block < 64
-    width = (128 if is_small else 256) // (1 if is_wide else 2)
+    width = (128 if block == 32 else 256) // (1 if is_wide else 2)
     warps = 8 if block * width > 128 * 128 else 4
     tile = {"TILE_N": width, "TILE_K": min(block, 64), "SWAP": is_small, "TMA": not is_small, "num_warps": warps}
-    return ROWS | tile | {"num_stages": 4, "SPECIALISE": True}
+    return ROWS | tile | {"num_stages": 4, "SPECIALISE": True, "HOLD": is_small}
 
 
 def plainly(config, schedule):
