@@ -100,6 +100,7 @@ def shipped_or_tuned(**shapes: Sequence[Mapping[str, Any]]) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         environment = empty_state(Path(folder))
         del environment["TRITON_CACHE_DIR"]
+        environment |= {name: os.environ[name] for name in ["TRITON_CACHE_DIR"] if name in os.environ}
         os.environ.clear()
         os.environ.update(environment)
         for kernel, wanted in shapes.items():

@@ -29,6 +29,7 @@ from tiletune.compat.errors import is_refusal
 from tiletune.core.devices import Device
 from tiletune.core.errors import BadInput, NoRightConfig
 from tiletune.core.lookup.index import Answer, Match, answer_of
+from tiletune.core.lookup.outpaced import OUTPACED
 from tiletune.core.misses import Miss
 from tiletune.core.values import Config, Shape, canonical
 
@@ -97,6 +98,8 @@ class Resolver:
         except Exception as error:
             self._warn_of(kernel, error)
             untuned = Candidate(Answer(kernel.name, Match.DEFAULT), bucket, failure=repr(error))
+        if any(each.reason == OUTPACED for each in rejected):
+            choice = OnMiss.DEFAULT  # There was a winner to borrow.
         just_refused = offered & self._refusals.get(bucket, {}).keys()
         if choice is OnMiss.ERROR and offered == just_refused:
             trouble = untuned.failure or (untuned.loaded and untuned.loaded.sources[0].trouble)

@@ -21,6 +21,15 @@ def sole_launcher_for(device: torch.device) -> Launcher:
     return SoleLauncher(device.index)
 
 
+@functools.cache
+def capped_launcher_for(device: torch.device, registers: int) -> Launcher:
+    """Like `sole_launcher_for`, and from Hopper on a thread gets at most so many registers."""
+    launcher = SoleLauncher(device.index)
+    if launcher.arch >= HOPPER.value:
+        launcher._options["maxnreg"] = registers  # type: ignore[assignment]
+    return launcher
+
+
 def has_warp_groups(device: torch.device) -> bool:
     """Whether the kernels in Gluon can run. They need Hopper, and a Triton whose private parts are known."""
     launcher = launcher_for(device)

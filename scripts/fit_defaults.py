@@ -1,146 +1,132 @@
 """Fits the rules for untuned shapes to the shipped trials, and judges them on shapes that were left out of the fit.
 
-A rule is a small decision tree, whose leaves hold the config that saves most time on their shapes. Each shape is judged
-by a tree that saw no shape of the same sizes. A config that was never timed on a shape counts as no gain there. Only
-rules that are clearly better than the kernel's plain default are written.
+Each config that was timed on enough shapes gets weights for the terms of its work, by non-negative least squares on
+the relative error. Each shape is judged by rules that saw no shape of the same sizes. A config that was never timed on
+a shape counts with the plain default's time there.
 """
 
 import argparse
-import functools
-import itertools
 import json
-import math
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import nnls
 
 from tiletune.core import ceilings, snapshots, spaces
+from tiletune.core.devices import Device
 from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.spaces import fitted
-from tiletune.core.spaces.fitted import Rule
-from tiletune.core.values import Scalar, Shape, canonical
+from tiletune.core.spaces.fitted import POWER, Rule
+from tiletune.core.spaces.work import MODELS
+from tiletune.core.values import Shape, canonical
 
-SMALLEST_LEAF = 2
-# The gains are logarithms of ratios of times, summed over shapes.
-GAIN_PER_SPLIT = 0.05
-GAIN_PER_SHAPE = 0.02
-WORTH_SHIPPING = 1.03
+# Of the shapes of a kind. A config that was tried only where it had won before would look too good.
+FEWEST_SHAPES, LEAST_SHARE = 5, 0.4
+REGISTERS, REGISTERS_BESIDE_SUMS = 65536, 40
+SHARED_MEMORY_SET_ASIDE = 1024
 
 
-@dataclass(frozen=True, eq=False)
-class Example:
+class Example(NamedTuple):
     shape: Shape
-    features: dict[str, Scalar]
-    default_loss: float
-    """The logarithm of the plain default's time over the winner's."""
-    gains: dict[str, float]
-    """Likewise the plain default's over that of each timed config that a rule could give, by its canonical text."""
+    times: dict[str, float]
+    """By a config's canonical text, from the search."""
+    shared_memory: dict[str, int]
 
 
-class Verdict(NamedTuple):
-    """Times over the winners', in the geometric mean and at worst."""
-
-    default: float
-    default_at_worst: float
-    fitted: float
-    fitted_at_worst: float
-    slower_than_default: int
-    """By over 5%."""
-    never_timed: int
-
-
-def examples_in(archive: snapshots.Archive) -> dict[tuple[KernelSpec, str | None], list[Example]]:
-    """By kernel and architecture."""
+def examples_in(archive: snapshots.Archive) -> dict[tuple[KernelSpec, Device], list[Example]]:
+    """For each kernel and architecture, those of the device that has most."""
     specs, found = {spec.name: spec for spec in archive.snapshot.kernels}, defaultdict(list)
-    for history in archive.histories:
-        kernel, samples = history.problem.kernel, defaultdict(list)
-        winner = next((each for each in archive.snapshot.winners if each.problem == history.problem), None)
-        if winner is None or kernel in ceilings.SHAPES:
-            continue
-        for trial in (each.trial for each in history.trials if each.trial.time_us):
-            samples[canonical(trial.config)].append(trial.time_us)
-        shape = specs[kernel].shape(history.problem.shape)
-        times = {text: math.log(statistics.median(values)) for text, values in samples.items()}
-        if (default := times.get(canonical(spaces.space_of(kernel).default(shape)))) is not None:
-            gains = {
-                text: default - time for text, time in times.items() if fitted.suits(kernel, json.loads(text), shape)
-            }
-            example = Example(shape, fitted.features(kernel, shape), default - times[canonical(winner.config)], gains)
-            found[specs[kernel], history.problem.device.arch].append(example)
-    return found
+    won = [winner.problem for winner in archive.snapshot.winners]
+    for history in (each for each in archive.histories if each.problem in won):
+        spec, trials = specs[history.problem.kernel], [each.trial for each in history.trials if not each.finals]
+        passed = {canonical(trial.config): trial for trial in trials if trial.time_us}
+        shape = spec.shape(history.problem.shape)
+        if spec.name not in ceilings.SHAPES and canonical(spaces.space_of(spec.name).default(shape)) in passed:
+            times = {text: trial.time_us for text, trial in passed.items()}
+            sizes = {text: trial.shared_memory for text, trial in passed.items()}
+            found[spec, history.problem.device].append(Example(shape, times, sizes))
+    chosen = {(key[0].name, key[1].arch): key for key in sorted(found, key=lambda key: (len(found[key]), key[1].name))}
+    return {key: found[key] for _, key in sorted(chosen.items())}
 
 
-def fit(examples: Sequence[Example]) -> tuple[float, Rule]:
-    """Grows a whole tree, and keeps the splits that pay for themselves. Returns its gain too."""
-    leaf = _leaf(tuple(examples))
-    best = max(_splits(examples), key=lambda split: _leaf(split[1])[0] + _leaf(split[2])[0], default=None)
-    if best is None:
-        return leaf
-    (yes_gain, yes), (no_gain, no) = fit(best[1]), fit(best[2])
-    gain = yes_gain + no_gain - GAIN_PER_SPLIT
-    return (gain, best[0] | {"yes": yes, "no": no}) if gain > leaf[0] else leaf
+def fit(kernel: str, device: Device, examples: Sequence[Example]) -> list[Rule]:
+    """The examples are of one kind."""
+    rules = []
+    for text in sorted({text for each in examples for text in each.times}):
+        config = json.loads(text)
+        timed = [
+            (each, work)
+            for each in examples
+            if text in each.times and (work := MODELS[kernel].work(config, each.shape))
+        ]
+        if len(timed) >= max(FEWEST_SHAPES, LEAST_SHARE * len(examples)):
+            by_memory = device.shared_memory // (
+                max(each.shared_memory[text] for each, _ in timed) + SHARED_MEMORY_SET_ASIDE
+            )
+            by_registers = REGISTERS // (32 * config["num_warps"] * REGISTERS_BESIDE_SUMS + timed[0][1].tile_size)
+            resident = 1 if "SPECIALISE" in config else max(1, min(by_memory, by_registers))
+            terms = np.array(
+                [np.divide(work.terms(device.multiprocessors, resident), each.times[text]) for each, work in timed]
+            )
+            weights = nnls(terms**POWER, np.ones(len(terms)))[0] ** (1 / POWER)
+            rules.append(Rule(config, resident, [float(f"{weight:.3g}") for weight in weights]))
+    return rules
 
 
-@functools.cache
-def _leaf(examples: tuple[Example, ...]) -> tuple[float, Rule]:
-    totals: Counter[str] = Counter()
+def by_kind(kernel: str, examples: Sequence[Example]) -> dict[str, list[Example]]:
+    kinds = defaultdict(list)
     for example in examples:
-        totals.update(example.gains)
-    gain, text = max(((gain, text) for text, gain in totals.items()), default=(0, ""))
-    return (gain, {"config": json.loads(text)}) if gain > GAIN_PER_SHAPE * len(examples) else (0, {"config": None})
+        kinds[MODELS[kernel].kind(example.shape)].append(example)
+    return dict(sorted(kinds.items()))
 
 
-def _splits(examples: Sequence[Example]) -> Iterator[tuple[Rule, tuple[Example, ...], tuple[Example, ...]]]:
-    for name in examples[0].features:
-        values: list[Any] = sorted({each.features[name] for each in examples})
-        tests: list[Rule] = [{"feature": name, "equals": value} for value in values]
-        if not isinstance(values[0], str | bool):
-            middles = (round(math.sqrt(low * high), 3) for low, high in itertools.pairwise(values))
-            tests = [{"feature": name, "at_most": middle} for middle in middles]
-        for test in tests:
-            yes = tuple(each for each in examples if fitted.passes(test, each.features))
-            if SMALLEST_LEAF <= len(yes) <= len(examples) - SMALLEST_LEAF:
-                yield test, yes, tuple(each for each in examples if each not in yes)
+def judge(spec: KernelSpec, device: Device, examples: Sequence[Example]) -> list[object]:
+    """Times over the fastest config's, in the geometric mean and at worst, and two counts."""
 
+    def sizes(example: Example) -> list[object]:
+        return [example.shape[axis.name] for axis in spec.axes if axis.ranged]
 
-def judge(spec: KernelSpec, examples: Sequence[Example]) -> Verdict:
-    by_sizes = defaultdict(list)
-    for example in examples:
-        by_sizes[tuple(example.shape[axis.name] for axis in spec.axes if axis.ranged)].append(example)
-    defaults, gains = [], []
-    for sizes, left_out in by_sizes.items():
-        others = [each for other, group in by_sizes.items() if other != sizes for each in group]
-        rule = fit(others)[1] if others else {"config": None}
-        for example in left_out:
-            config = fitted.apply(rule, spec.name, example.shape)
-            defaults.append(example.default_loss)
-            gains.append(example.gains.get(canonical(config)) if config else 0.0)
-    losses = [loss - (gain or 0) for loss, gain in zip(defaults, gains, strict=True)]
-    ratios = (math.exp(summary(each)) for each in (defaults, losses) for summary in (statistics.fmean, max))
-    return Verdict(*ratios, sum((gain or 0) < -math.log(1.05) for gain in gains), gains.count(None))
+    def plain(example: Example) -> float:
+        return example.times[canonical(spaces.space_of(spec.name).default(example.shape))]
+
+    def summary(times: Sequence[tuple[Example, float]]) -> list[str]:
+        losses = [time / min(example.times.values()) for example, time in times]
+        return [f"{statistics.geometric_mean(losses):.2f}", f"{max(losses):.2f}"]
+
+    figures = [len(examples), *summary([(each, plain(each)) for each in examples])]
+    if spec.name not in MODELS:
+        return [*figures, "", "", "", ""]
+    chosen, never_timed = [], 0
+    for alike in by_kind(spec.name, examples).values():
+        for example in alike:
+            rules = fit(spec.name, device, [each for each in alike if sizes(each) != sizes(example)])
+            config = fitted.least(fitted.apply(rules, spec.name, example.shape, device.multiprocessors))
+            chosen.append((example, example.times.get(canonical(config), plain(example)) if config else plain(example)))
+            never_timed += config is not None and canonical(config) not in example.times
+    return [*figures, *summary(chosen), sum(time > 1.05 * plain(example) for example, time in chosen), never_timed]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=fitted.RULES_PATH, help="a file")
-    output, rules = parser.parse_args().output, defaultdict(dict)
-    print(
-        "| kernel | shapes | plain default | at worst | fitted | at worst | slower than plain | never timed | shipped |"
-    )
-    print("|---" * 9 + "|")
-    for (spec, arch), examples in sorted(
-        examples_in(snapshots.shipped_archive()).items(), key=lambda item: item[0][0].name
-    ):
-        verdict = judge(spec, examples)
-        if is_shipped := verdict.default / verdict.fitted >= WORTH_SHIPPING:
-            dtypes = {shape["dtype"] for each in examples for shape in (each.shape, *spec.twins(each.shape))}
-            rules[spec.name][arch] = {"dtypes": sorted(dtypes), "rule": fit(examples)[1]}
-        figures = [f"{each:.2f}" if isinstance(each, float) else each for each in verdict]
-        print(f"| {spec.name}, {arch}", len(examples), *figures, "yes |" if is_shipped else "no |", sep=" | ")
-    output.write_text(json.dumps(rules, indent=1) + "\n")
+    output, fits = parser.parse_args().output, defaultdict(dict)
+    print("| kernel | shapes | plain default | at worst | fitted | at worst | slower than plain | never timed |")
+    print("|---" * 8 + "|")
+    for (spec, device), examples in examples_in(snapshots.shipped_archive()).items():
+        print(f"| {spec.name}, {device.arch}", *judge(spec, device, examples), sep=" | ", end=" |\n")
+        if spec.name in MODELS:
+            fits[spec.name][device.arch] = {
+                "dtypes": sorted(
+                    {shape["dtype"] for each in examples for shape in (each.shape, *spec.twins(each.shape))}
+                ),
+                "multiprocessors": device.multiprocessors,
+                "rules": {kind: fit(spec.name, device, alike) for kind, alike in by_kind(spec.name, examples).items()},
+            }
+    output.write_text(json.dumps(fits).replace(" [{", "[{").replace("[{", "\n[{") + "\n")
 
 
 if __name__ == "__main__":

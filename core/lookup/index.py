@@ -13,6 +13,7 @@ from tiletune.core.kernel_spec import KernelSpec
 from tiletune.core.lookup.faults import FaultIndex
 from tiletune.core.lookup.nearest import Tree, nearest_first
 from tiletune.core.lookup.outgrown_tiles import outgrown_tile
+from tiletune.core.lookup.outpaced import Outpaced
 from tiletune.core.lookup.standing import Place, dtype_of, excess_memory, is_same_slot, misfit, place_of, preference
 from tiletune.core.names import full_name
 from tiletune.core.records import Build, CheckedAgainst, Fault, Problem, Winner
@@ -100,6 +101,7 @@ class WinnerIndex:
             return dtype is not None and dtype_of(spec, winner) != dtype
 
         same, similar = self._related_devices(device)
+        outpaced = Outpaced(kernel, shape, device, build, self.faults)
         for devices in (same, similar):
             for gap, winners in self._nearest(devices, spec, shape, FARTHEST_RATIO):
                 if len(winners) > 1:
@@ -108,8 +110,12 @@ class WinnerIndex:
                     objection = misfit(winner, shape, build)
                     if has_faults and not objection:
                         objection = self.faults.objection(spec, winner, shape, device, build)
+                    if devices is similar and not objection:
+                        objection = excess_memory(winner, device)
+                    if gap and not objection:
+                        objection = outpaced.objection(winner)
                     if devices is similar:
-                        yield Match.SIMILAR_DEVICE, winner, objection or excess_memory(winner, device)
+                        yield Match.SIMILAR_DEVICE, winner, objection
                     elif is_twin(winner):
                         yield Match.OTHER_DTYPE, winner, objection
                     else:

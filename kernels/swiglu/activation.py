@@ -26,7 +26,7 @@ def sigmoid(gate: tl.tensor, alpha: tl.tensor) -> tl.tensor:
 def quick_limit(
     gate: tl.tensor, linear: tl.tensor, limit: tl.tensor, ARCH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`apply_limit` with one instruction less where the card allows. In fp8, instructions are as scarce as bytes."""
+    """`apply_limit` with one instruction less. The forward pass is no faster with it, as it takes more registers."""
     gate, clamped = apply_limit(gate, linear, limit)
     if limit is not None and ARCH >= _FIRST_WITH_SIGNED_MINIMUM:
         operands = [linear, tl.abs(tl.cast(limit, tl.float32))]
@@ -38,7 +38,7 @@ def quick_limit(
 
 @triton.jit
 def quick_sigmoid(gate: tl.tensor, alpha: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    """`sigmoid` with one instruction less on NVIDIA's cards."""
+    """`sigmoid` with one instruction less on NVIDIA's cards. In fp8, instructions are as scarce as bytes."""
     if ARCH > 0:
         total = 1 + tl.exp2(gate * (alpha * -1.4426950408889634))
         share = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [total], tl.float32, True, 1)

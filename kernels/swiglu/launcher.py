@@ -2,7 +2,7 @@
 
 import torch
 
-from tiletune.compat.sole_launch import sole_launcher_for
+from tiletune.compat.sole_launch import capped_launcher_for, sole_launcher_for
 from tiletune.core.sizes import ceil_div
 from tiletune.core.values import Config
 from tiletune.kernels.swiglu.kernel import swiglu_backward, swiglu_forward
@@ -10,6 +10,8 @@ from tiletune.kernels.swiglu.precision import FORMAT_NAMES
 from tiletune.kernels.swiglu.request import Request
 
 BACKWARD_BLOCK, BACKWARD_WARPS = 1024, 4
+# A thread then loads 16 bytes at a time. Uncapped, it would take so many registers that too few loads were under way.
+_FP8_BACKWARD_WARPS, _FP8_BACKWARD_REGISTERS = 2, 56
 
 
 def allocate(request: Request) -> torch.Tensor:
@@ -38,12 +40,13 @@ def launch_backward(request: Request, out_grad: torch.Tensor) -> torch.Tensor:
     a, size = request.a, out_grad.numel()
     a_grad = a.new_empty(a.shape)
     numbers = request.alpha, request.limit, request.input_scale, request.expected_scale
-    sole_launcher_for(a.device)(
+    is_fp8 = a.itemsize == 1
+    (capped_launcher_for(a.device, _FP8_BACKWARD_REGISTERS) if is_fp8 else sole_launcher_for(a.device))(
         swiglu_backward,
         ceil_div(size, BACKWARD_BLOCK),
         (_readable(a), _readable(out_grad), _untyped(a_grad), request.rows, size, out_grad.shape[-1], *numbers),
-        (FORMAT_NAMES[a.dtype], request.saturate or a.itemsize == 1, _half(request), BACKWARD_BLOCK),
-        BACKWARD_WARPS,
+        (FORMAT_NAMES[a.dtype], request.saturate or is_fp8, _half(request), BACKWARD_BLOCK),
+        _FP8_BACKWARD_WARPS if is_fp8 else BACKWARD_WARPS,
     )
     return a_grad
 

@@ -11,8 +11,10 @@ from tests.support.in_process import tiletune_json
 from tests.support.records import H100, H200, RUN, SPECS
 from tiletune.client import Client, resolver
 from tiletune.client.registry import find_kernel
+from tiletune.core import snapshots
 from tiletune.core.devices import Device
-from tiletune.core.records import Build, Problem, Status, Trial
+from tiletune.core.lookup.index import WinnerIndex
+from tiletune.core.records import Build, Fault, Problem, Status, Trial
 from tiletune.core.spaces import fitted
 from tiletune.core.spaces.spares import with_spare
 from tiletune.core.values import describe
@@ -55,10 +57,45 @@ def test_a_client_that_names_the_device_gets_the_fitted_default():
 
 @pytest.mark.parametrize(
     "change",
-    [{"device": Device("NVIDIA A100", "sm_80")}, {"dtype": "float32"}, {"m": 512, "n": 512}, {"n": 32}, {"k": 64}],
+    [
+        {"device": Device("NVIDIA A100", "sm_80")},
+        {"dtype": "float32"},
+    ],
 )
 def test_the_rules_say_nothing_of_what_is_unlike_their_trials(change):
     assert not any(each.fitted for each in offered(**change))
+
+
+def test_the_rules_choose_by_size_and_never_choose_tma_for_rows_that_it_cannot_address():
+    large, small, ragged = (offered(block=64, **sizes)[0] for sizes in ({}, {"m": 256, "n": 256}, {"n": 32767}))
+    assert (large.fitted, large.config["SPECIALISE"], large.config["TILE_N"]) == (True, True, 256)
+    assert (small.fitted, small.config["TILE_N"], small.config["num_stages"]) == (True, 64, 7)
+    assert not ragged.config.get("TMA") and "SPECIALISE" not in ragged.config
+
+
+def lookups(index, **axes):
+    """A dsd product whose nearest shipped winner, that of 4096³, has the largest tiles."""
+    axes = PRODUCT | {"block": 64, "m": 4096, "n": 4096, "k": 4096, "density": 0.25, "dtype": "bfloat16"} | axes
+    return next(index.candidates("blocksparse", SPECS["blocksparse"].shape(axes), H200)), axes
+
+
+@pytest.mark.shipped
+def test_a_shipped_winner_of_another_bucket_yields_to_a_clearly_faster_fitted_default(monkeypatch):
+    shipped = snapshots.shipped().winners
+    index, own = (WinnerIndex(SPECS.values(), [dataclasses.replace(w, shipped=s) for w in shipped]) for s in (1, 0))
+    assert lookups(index, m=8192)[0].match == "nearest_shape"
+    (answer, axes), borrowed = (lookups(index, m=1024, n=1024), lookups(own, m=1024, n=1024)[0])
+    assert (answer.fitted, borrowed.match, borrowed.config != answer.config) == (True, "nearest_shape", True)
+    assert Client().best("blocksparse", device=H200.name, **axes) == answer
+
+    monkeypatch.setenv("TILETUNE_ON_MISS", "error")
+    kernel = find_kernel("blocksparse")
+    shape = kernel.spec.shape(axes)
+    assert next(resolver.Resolver().candidates(kernel, shape, H200)).answer == answer
+
+    failed = Problem(kernel.name, shape | {"block": 128}, H200, kernel.build)
+    index.add(Fault(failed, answer.config, Status.WRONG, ""))
+    assert lookups(index, m=1024, n=1024)[0].config == borrowed.config
 
 
 def test_a_fitted_default_that_has_failed_anywhere_is_left_out(store, tmp_path, monkeypatch):

@@ -1,0 +1,108 @@
+"""Estimates the work that a config makes of a shape, for the fitted defaults to weigh."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tiletune.core.sizes import ceil_div
+from tiletune.core.values import Config, Shape
+
+# TMA addresses only rows of whole 16-byte pieces, and the trials say nothing of the loads that replace it.
+_TMA_MULTIPLE = 8
+# Such sequences gain from lower tiles than were timed on enough shapes.
+_SHORT = 128
+_LAYOUT_DENSITY = 0.25
+_MEAN_SHARE = {"equal": 1.0, "padded": 9 / 16, "packed": 1.0}
+_LONGEST_SHARE = {"equal": 1.0, "padded": 1.0, "packed": 15 / 8}
+
+
+class Work(NamedTuple):
+    tiles: float
+    tile_size: int
+    """The sums that a program holds."""
+    steps: float
+    """Of a tile's loop, on average."""
+    most_steps: float
+    slow_share: float = 0.0
+    """Of the steps, those that read short pieces of rows, or that need a mask."""
+    blocks: float = 0.0
+    """For each tile of a kernel that skips absent blocks, the steps that a full layout would take for those present."""
+
+    def terms(self, multiprocessors: int, resident: int) -> tuple[float, ...]:
+        """What a launch's time depends on, where `resident` programs share a multiprocessor."""
+        share = self.tiles / multiprocessors
+        in_a_row = max(self.most_steps, math.ceil(share / resident) * self.steps)
+        return 1, share * self.steps, in_a_row, share, share * self.steps * self.slow_share, max(share, 1) * self.blocks
+
+
+class Model(NamedTuple):
+    kind: Callable[[Shape], str]
+    """Shapes of one kind have the same configs, and share their weights."""
+    work: Callable[[Config, Shape], Work | None]
+
+
+def _filled(shape: Shape, blocks: float) -> float:
+    """The share of groups of so many adjacent blocks that have at least one."""
+    density: float = shape["density"]
+    return float(1 - (1 - density) ** blocks if shape["pattern"] in ("random", "heavy") else density)
+
+
+def _product_kind(shape: Shape) -> str:
+    return f"{'sdd' if shape['mode'] == 'sdd' else 'dsd and dds'}, block {shape['block']}"
+
+
+def _product(config: Config, shape: Shape) -> Work | None:
+    if (config.get("TMA") or "SPECIALISE" in config) and any(shape[name] % _TMA_MULTIPLE for name in "mnk"):
+        return None
+    return (_sparse_result if shape["mode"] == "sdd" else _dense_result)(config, shape)
+
+
+def _sparse_result(config: Config, shape: Shape) -> Work:
+    rows, columns, gathers_short = shape["m"], shape["n"], not shape["trans_b"]
+    if shape["trans_c"] != ("BY_COLUMNS" in config):
+        rows, columns, gathers_short = columns, rows, shape["trans_a"]
+    block, height, width = shape["block"], config["TILE_M"], config["TILE_N"]
+    filled, steps = _filled(shape, height / block), ceil_div(shape["k"], config["TILE_K"])
+    # A band's last tile is half empty on average, and less so if it may be halved.
+    spare = (1 - block / width) * (0.3 if config["HALVE"] else 0.5)
+    per_band = max(columns * filled / width + spare, 1 - (1 - filled) ** (columns / block))
+    return Work(shape["batch"] * ceil_div(rows, height) * per_band, height * width, steps, steps, gathers_short)
+
+
+def _dense_result(config: Config, shape: Shape) -> Work:
+    rows, columns, reads_short = shape["m"], shape["n"], shape["trans_b"]
+    if shape["mode"] == "dds":
+        rows, columns, reads_short = columns, rows, not shape["trans_a"]
+    block, width, blocks = shape["block"], config["TILE_N"], 0.0
+    height, entry, step = config.get("TILE_M", block), block, config["TILE_K"]
+    if "SPECIALISE" in config:
+        height, entry, step = 256 if block == 32 else 128, max(block, 64), 64
+        blocks = shape["k"] * shape["density"] / step
+    filled = fullest = _filled(shape, height * entry / block**2)
+    if shape["pattern"] in ("random", "banded"):
+        fullest += 2 * math.sqrt(filled * (1 - filled) * entry / shape["k"])
+    else:
+        fullest = 1
+    tiles, steps = shape["batch"] * ceil_div(rows, height) * ceil_div(columns, width), shape["k"] / step
+    return Work(tiles, height * width, steps * filled, steps * min(fullest, 1), reads_short, blocks)
+
+
+def _attention(config: Config, shape: Shape) -> Work | None:
+    if shape["seqlen"] <= _SHORT:
+        return None
+    height, width, density = config["TILE_M"], config["TILE_N"], _LAYOUT_DENSITY if shape["block"] else 1
+    length, longest = (shape["seqlen"] * shares[shape["lengths"]] for shares in (_MEAN_SHARE, _LONGEST_SHARE))
+    steps = math.ceil(length / width) * density
+    return Work(
+        tiles=shape["batch"] * shape["heads"] * math.ceil(length / height),
+        tile_size=height * (width + shape["headdim"]),
+        steps=(steps + height / width) / 2 if shape["causal"] else steps,
+        most_steps=math.ceil(longest / width) * density,
+        slow_share=shape["causal"],
+    )
+
+
+MODELS = {
+    "attention": Model(lambda shape: f"head size {shape['headdim']}", _attention),
+    "blocksparse": Model(_product_kind, _product),
+}
