@@ -14,7 +14,7 @@ from benchmarks.calls import calls_for
 from benchmarks.harness import report, shipped_or_tuned, side_by_side, table
 from tiletune.client import explain
 from tiletune.client.registry import find_kernel
-from tiletune.core.records import Answer
+from tiletune.core.lookup.index import Answer
 from tiletune.core.values import Shape, describe
 from tiletune.tuner.checking.outputs import find_difference
 

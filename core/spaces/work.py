@@ -74,7 +74,7 @@ def _dense_result(config: Config, shape: Shape) -> Work:
     if shape["mode"] == "dds":
         rows, columns, reads_short = columns, rows, not shape["trans_a"]
     block, width, blocks = shape["block"], config["TILE_N"], 0.0
-    height, entry, step = config.get("TILE_M", block), block, config["TILE_K"]
+    height, entry, step = config.get("TILE_M") or block, block, config["TILE_K"]
     if "SPECIALISE" in config:
         height, entry, step = 256 if block == 32 else 128, max(block, 64), 64
         blocks = shape["k"] * shape["density"] / step

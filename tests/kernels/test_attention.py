@@ -9,6 +9,7 @@ from tests.conftest import HAS_GPU
 from tests.kernels.common import poisoned
 from tests.kernels.sequences import TMA, assert_attends, bounds_of, operands, plain_attention, spans
 from tiletune.core import grids
+from tiletune.core.spaces.attention import SPECIALISED
 from tiletune.kernels.attention import attention, operator
 from tiletune.kernels.attention.request import checked_request
 from tiletune.kernels.attention.tuning import ATTENTION
@@ -281,7 +282,8 @@ def test_more_than_2_to_the_31_elements_and_65535_sequences(device, config):
         pytest.skip("needs 32 GiB of GPU memory")
     x = torch.empty(70_000, 64, 4, 128, dtype=torch.float16, device=device).normal_()
     expected = plain_attention(*[x[-2:]] * 3, causal=True, scale=0.02)
-    assert_attends(attention(x, x, x, causal=True, scale=0.02, config=config)[-2:], expected)
+    for each in (config, SPECIALISED):
+        assert_attends(attention(x, x, x, causal=True, scale=0.02, config=each)[-2:], expected)
     x, bounds = x.flatten(0, 1), torch.arange(70_001, device=device) * 64
     found = attention(x, x, x, causal=True, scale=0.02, cu_seqlens=bounds, config=config)
     assert_attends(found[-128:], expected.flatten(0, 1))

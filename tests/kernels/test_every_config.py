@@ -48,6 +48,7 @@ ATTENDED = [
         {"batch": 301, "seqlen": 35, "headdim": 64, "group": 3, "lengths": "packed"},
         {"batch": 5, "seqlen": 1001, "headdim": 128, "lengths": "padded", "dtype": "float16"},
         {"batch": 3, "seqlen": 1333, "headdim": 64, "causal": False, "group": 2, "block": 128},
+        {"batch": 7, "seqlen": 1333, "headdim": 128, "group": 2},
         {"batch": 2, "seqlen": 2111, "headdim": 128, "lengths": "packed", "block": 32},
     ]
 ]

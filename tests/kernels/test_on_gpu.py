@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.kernels.common import assert_same_leaves, poisoned
-from tests.kernels.products import BANDS, PERSISTENT, ROWS, SAMPLED, Product, assert_matches
+from tests.kernels.products import BANDS, PERSISTENT, ROWS, SAMPLED, Product, assert_matches, in_strips
 from tiletune.kernels.blocksparse import matmul
 from tiletune.kernels.moe.registered import run_experts
 from tiletune.kernels.moe.tuning import MOE
@@ -85,7 +85,9 @@ def test_first_launches_inside_graph_capture(device):
     torch.testing.assert_close(blocks[0, 1], a[0, 0, :32] @ a[0, 0, 32:].T, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("mode", "config"), [("dsd", PERSISTENT), ("dds", BANDS), ("sdd", SAMPLED)], ids=str)
+@pytest.mark.parametrize(
+    ("mode", "config"), [("dsd", PERSISTENT), ("dds", BANDS), ("dds", in_strips(64)), ("sdd", SAMPLED)], ids=str
+)
 def test_a_product_and_its_gradients_replay_from_a_graph_and_allocate_only_results(device, mode, config):
     def step(function, **options):
         result = function(*operands, **options)
@@ -140,11 +142,12 @@ def test_more_than_2_to_the_31_elements(device):
     layout = torch.zeros(1, 1, 625)
     layout[0, 0, -1] = 1
     identity, matrix = torch.eye(128, dtype=a.dtype, device=device)[None, None], a[None, None]
-    for config in (None, ROWS, PERSISTENT):
+    for config in (None, ROWS, PERSISTENT, in_strips(128)):
         assert torch.equal(matmul(layout, 128, "dsd", device)(identity, matrix, config=config)[0, 0], a[-128:])
-    tall = matmul(layout, 128, "dsd", device, trans_a=True)(identity, matrix[:, :, -128:], config=ROWS)
-    assert (torch.equal(tall[0, 0, -128:], a[-128:]), tall[0, 0, -256:-128].any()) == (True, False)
-    del tall
+    for config in (ROWS, in_strips(128)):
+        tall = matmul(layout, 128, "dsd", device, trans_a=True)(identity, matrix[:, :, -128:], config=config)
+        assert (torch.equal(tall[0, 0, -128:], a[-128:]), tall[0, 0, -256:-128].any()) == (True, False)
+        del tall
     layout = torch.zeros(1, 1, 1250)
     layout[0, 0, -1] = 1
     identity = identity[:, :, :64, :64]
