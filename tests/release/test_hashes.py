@@ -11,13 +11,13 @@ import pytest
 from tiletune.client import registry
 
 BUILD_AND_CHECK = {
-    "attention": ("299a8e3c33f4b87a", "2c9b65e9bc6f6b2e"),
-    "blocksparse": ("9936f9addcc3e8db", "6d3a7ee41261818c"),
+    "attention": ("63168397c2c4e579", "2c9b65e9bc6f6b2e"),
+    "blocksparse": ("286a68d494bcb75c", "990e07aa8ba22f80"),
     "ceiling_copy": ("04413620be210662", "2996a60944fbf650"),
     "ceiling_matmul": ("a9591c7095bd7974", "7e21397b4b20e99b"),
     "moe": ("1dd56b2e327c3291", "7a670bceeced7195"),
-    "routing": ("5d01a9cbeb71a2a5", "676e4f592b1d9fbb"),
-    "swiglu": ("c28d9cab61a23e91", "592a4b90279363ae"),
+    "routing": ("9914e3a0ee2c2de4", "676e4f592b1d9fbb"),
+    "swiglu": ("6e0b782056bcd9fb", "592a4b90279363ae"),
 }
 
 
