@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import os
 import statistics
@@ -15,7 +16,7 @@ from typing import Any
 
 ROUNDS = 51
 SAMPLE_US, ALONE_US = 2000, 400_000
-HOST_ROUNDS, HOST_CALLS = 15, 50
+HOST_ROUNDS, HOST_CALLS, HOST_SECONDS = 15, 50, 2
 TILETUNE = [sys.executable, "-P", "-m", "tiletune.cli"]
 
 
@@ -59,7 +60,9 @@ def host_microseconds(contenders: Mapping[str, Callable[..., Any]], inputs: Sequ
     import torch
 
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(HOST_ROUNDS):
+    # Heavy kernels would keep the GPU busy for many seconds.
+    end = time.monotonic() + HOST_SECONDS
+    for _ in itertools.takewhile(lambda _: time.monotonic() < end, range(HOST_ROUNDS)):
         for name, call in contenders.items():
             call(*inputs)
             torch.cuda.synchronize()

@@ -11,6 +11,7 @@ from benchmarks.calls import recorded_launches
 from tiletune.compat.compiler import aim_at
 from tiletune.compat.direct_launch import Launcher
 from tiletune.compat.dry_runs import Target, watch_launches
+from tiletune.compat.sole_launch import capped_launcher_for, sole_launcher_for
 
 
 @triton.jit
@@ -39,6 +40,14 @@ def main():
         launch(fill, 7, (pointers, size), (value,), warps, fusion)
         assert calls[-1] == calls[-2], calls[-2:]
         assert is_direct[-1] == (again or size == 5)
+
+    for launcher, options in (
+        (sole_launcher_for(floats.device), {}),
+        (capped_launcher_for(floats.device, 56), {"maxnreg": 56}),
+    ):
+        fill[(7,)]((floats,), 3, 1, 90, num_warps=4, enable_fp_fusion=True, **options)
+        launcher(fill, 7, ((floats,), 3), (1,), 4)
+        assert calls[-1] == calls[-2], calls[-2:]
 
     for watcher in (recorded_launches(), watch_launches(dry=False)):
         with watcher:

@@ -90,6 +90,8 @@ class _Shared:
 
 class _Barrier:
     phases = missing_bytes = 0
+    stage = None
+    """The tile that it frees."""
 
     def arrive(self, count=1):
         self.missing -= count
@@ -99,6 +101,8 @@ class _Barrier:
     def end_phase(self):
         if self.missing == self.missing_bytes == 0:
             self.phases, self.missing = self.phases + 1, self.arrivals
+            if self.stage is not None:
+                self.stage.fill_(torch.nan)
             _own.turns.wait_until(lambda: True)
 
 
@@ -173,8 +177,13 @@ def _expect(barrier, size):
     barrier.arrive()
 
 
+def _wait(barrier, parity):
+    _own.turns.wait_until(lambda: barrier.phases % 2 != _whole(parity))
+    _own.awaited = barrier
+
+
 def tma_load(source, corner, barrier, tile):
-    box = source.box(corner)
+    box, _own.awaited.stage = source.box(corner), tile.values
     tile.values.zero_()[0, 0, : box.shape[0], : box.shape[1]] = box
     barrier.missing_bytes -= 2 * tile.values.numel()
     barrier.end_phase()
@@ -245,7 +254,7 @@ hopper = SimpleNamespace(
         arrive=_Barrier.arrive,
         expect=_expect,
         init=_init,
-        wait=lambda barrier, parity: _own.turns.wait_until(lambda: barrier.phases % 2 != _whole(parity)),
+        wait=_wait,
     ),
     tma=SimpleNamespace(store_wait=lambda pending: _finish_all_but(_own.stores, pending)),
     warpgroup_mma=_multiply,

@@ -28,7 +28,7 @@ def run_uninterpreted(folder, module, *arguments):
 
 @pytest.mark.oldest_triton
 def test_a_direct_launch_calls_the_binary_that_triton_would(tmp_path):
-    assert run_uninterpreted(tmp_path, "direct_launches") == "9 binaries\n"
+    assert run_uninterpreted(tmp_path, "direct_launches") == "11 binaries\n"
 
 
 def test_a_plan_makes_the_launches_of_the_call_that_it_stands_for(tmp_path):

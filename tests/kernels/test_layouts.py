@@ -7,6 +7,7 @@ from tests.kernels.products import LAYOUT
 from tiletune.kernels.blocksparse import from_bsr, from_dense, to_bsr, to_dense
 from tiletune.kernels.blocksparse.layouts import make_layout, pattern_of
 from tiletune.kernels.blocksparse.registered import shape_of
+from tiletune.kernels.blocksparse.regrouping import alike_together
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE
 from tiletune.tuner.shapes import suite_shapes
 
@@ -49,7 +50,9 @@ def test_a_call_on_a_suites_inputs_looks_up_that_shape(suite):
         torch.manual_seed(0)
         plan, a, b, _ = BLOCKSPARSE.make_inputs(shape, torch.device("meta"))
         found = shape_of(plan._replace(pattern=pattern_of(plan.layout)), a, b)
-        assert found == {**shape, "density": pytest.approx(shape["density"], abs=1e-3)}
+        # A layout has a whole number of blocks.
+        assert found == {**shape, "density": round(shape["density"] * plan.layout.numel()) / plan.layout.numel()}
+        assert BLOCKSPARSE.spec.bucket(found) == BLOCKSPARSE.spec.bucket(shape)
 
 
 def test_a_causal_layout_of_the_triangles_density_is_the_triangle():
@@ -100,3 +103,14 @@ def test_what_cannot_be_converted_is_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             function(*arguments)
+
+
+@pytest.mark.parametrize(("rows", "together"), [(6, 2), (131, 2), (64, 4), (134, 4)])
+def test_regrouping_keeps_every_row_and_brings_equal_ones_together(rows, together):
+    torch.manual_seed(rows)
+    kinds = torch.arange(rows) % 2
+    layout = torch.stack([torch.eye(2, 9).bool()[kinds], torch.rand(rows, 9) < 0.3])
+    order, padded = alike_together(layout, together), -(-rows // together) * together
+    assert order.sort().values.tolist() == [[*range(padded)]] * 2
+    mixed = sum(len({row % 2 for row in group if row < rows}) > 1 for group in order[0].view(-1, together).tolist())
+    assert mixed <= (rows % (2 * together) > 0)

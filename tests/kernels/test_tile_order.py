@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from tests.kernels.products import BANDS, PERSISTENT, ROWS, SAMPLED, WIDE, Product, assert_matches, plainly
 from tests.kernels.sequences import TMA, bounds_of, operands
 from tiletune.compat import direct_launch
 from tiletune.kernels.attention import attention
 from tiletune.kernels.schedulers import KINDS, schedule, trace
+from tiletune.kernels.schedulers.items import alternating_item, count_items
 from tiletune.kernels.schedulers.tracing import record_items
 
 L2_BYTES, MULTIPROCESSORS = 2**17, 2
@@ -77,3 +80,20 @@ def test_attention_follows_the_schedule(device, launches, kind):
     found = items_launched(launches[-1], device)
     sizes = {"num_head": 2, "seqlen_k": 36, "headdim": 64, "tile_shape_mn": (64, 64), "programs_per_sm": 2}
     assert found == trace(kind, cu_seqlens=bounds, **sizes)
+
+
+@triton.jit
+def _record_alternating(state, items_ptr, MOST: tl.constexpr):
+    for turn in range(count_items(state)):
+        block, head, batch = alternating_item(state, turn)
+        tl.store(items_ptr + tl.program_id(0) * MOST + turn, (batch * 100 + head) * 100 + block)
+
+
+def test_alternating_sets_of_heads_give_out_each_tile_once_and_share_causal_work_evenly(device):
+    sizes = {"num_block": 15, "num_head": 4, "num_batch": 2, "seqlen_k": 1, "headdim": 1, "l2_bytes": 8, "sm_count": 8}
+    plan, items = schedule.make_schedule("persistent_lpt", device, **sizes), torch.full((8, 15), -1, device=device)
+    _record_alternating[plan.grid](plan.state, items, 15)
+    tiles = [(batch * 100 + head) * 100 + block for batch in range(2) for head in range(4) for block in range(15)]
+    assert items.flatten().sort().values.tolist() == tiles
+    plain = max(sum(item[0] for item in own) for own in trace("persistent_lpt", **sizes))
+    assert (items % 100).sum(1).max() <= 1.05 * 15 * 7 < plain
