@@ -104,7 +104,7 @@ def judge(spec: KernelSpec, device: Device, examples: Sequence[Example]) -> list
     for alike in by_kind(spec.name, examples).values():
         for example in alike:
             rules = fit(spec.name, device, [each for each in alike if sizes(each) != sizes(example)])
-            config = fitted.least(fitted.apply(rules, spec.name, example.shape, device.multiprocessors))
+            config = fitted.apply(rules, spec.name, example.shape, device.multiprocessors).default
             chosen.append((example, example.times.get(canonical(config), plain(example)) if config else plain(example)))
             never_timed += config is not None and canonical(config) not in example.times
     return [*figures, *summary(chosen), sum(time > 1.05 * plain(example) for example, time in chosen), never_timed]

@@ -113,7 +113,7 @@ class WinnerIndex:
                     if devices is similar and not objection:
                         objection = excess_memory(winner, device)
                     if gap and not objection:
-                        objection = outpaced.objection(winner)
+                        objection = outpaced.objection(winner, gap)
                     if devices is similar:
                         yield Match.SIMILAR_DEVICE, winner, objection
                     elif is_twin(winner):

@@ -4,6 +4,7 @@ Tiles that suit a shape often leave most of the GPU idle on one of a quarter of 
 """
 
 import functools
+import math
 
 from tiletune.core.devices import Device
 from tiletune.core.lookup.faults import FaultIndex
@@ -19,22 +20,26 @@ class Outpaced:
 
     def __init__(self, kernel: str, shape: Shape, device: Device, build: Build, faults: FaultIndex) -> None:
         self._asked, self._build, self._faults = (kernel, shape, device), build, faults
-        self._has_objected = False
+        self._nearest_outpaced = math.inf
 
-    def objection(self, winner: Winner) -> str | None:
+    def objection(self, winner: Winner, gap: float) -> str | None:
         """Users' own winners, and configs that the rules do not know, are lent unless a nearer one was outpaced."""
-        if not (winner.shipped or self._has_objected) or not self._estimates:
+        is_behind_one = gap > self._nearest_outpaced
+        if not (winner.shipped or is_behind_one) or not self._ratios:
             return None
-        time = self._estimates.get(canonical(winner.config))
-        is_outpaced = self._has_objected if time is None else time > _CLEARLY_SLOWER * min(self._estimates.values())
-        self._has_objected |= is_outpaced
-        return OUTPACED if is_outpaced else None
+        ratio = self._ratios.get(canonical(winner.config))
+        if not (is_behind_one if ratio is None else ratio > _CLEARLY_SLOWER):
+            return None
+        self._nearest_outpaced = min(self._nearest_outpaced, gap)
+        return OUTPACED
 
     @functools.cached_property
-    def _estimates(self) -> dict[str, float]:
-        """Empty if the fitted default may not be served."""
-        from tiletune.core.spaces import fitted  # An exact lookup never needs it.
+    def _ratios(self) -> dict[str, float]:
+        """Each config's estimate over the fitted default's. Empty if that may not be served."""
+        from tiletune.core.spaces.fitted import estimates  # An exact lookup never needs it.
 
-        kernel, _, device = self._asked
-        config = fitted.least(times := fitted.estimates(*self._asked))
-        return {} if config is None or self._faults.has_failed(kernel, config, device, self._build.code) else times
+        (kernel, _, device), (times, default) = self._asked, estimates(*self._asked)
+        if default is None or self._faults.has_failed(kernel, default, device, self._build.code):
+            return {}
+        least = times[canonical(default)]
+        return {text: time / least for text, time in times.items()}

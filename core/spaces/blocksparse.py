@@ -1,4 +1,4 @@
-"""The configs of block-sparse matmul: grids for each of its three kernels."""
+"""The configs of block-sparse matmul: grids for each of its four kernels."""
 
 from tiletune.core.grids import Grid
 from tiletune.core.spaces.space import Space

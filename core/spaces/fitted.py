@@ -5,7 +5,7 @@ A rule estimates one config's time from the work that it makes of a shape. The f
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,20 +27,35 @@ class Rule(NamedTuple):
     """The microseconds for each of `Work.terms`."""
 
 
-def estimates(kernel: str, shape: Shape, device: Device) -> dict[str, float]:
-    """Microseconds by a config's canonical text. Empty if there are no rules for this architecture and dtype."""
-    if kernel not in MODELS or (fit := _fits().get(kernel, {}).get(device.arch)) is None:
-        return {}
+class Estimates(NamedTuple):
+    times: Mapping[str, float]
+    """Microseconds by a config's canonical text. For one that cannot use TMA on the shape, as if it could."""
+    default: Config | None
+
+
+_NONE = Estimates({}, None)
+
+
+def estimates(kernel: str, shape: Shape, device: Device) -> Estimates:
+    """Empty if there are no rules for this architecture and dtype. Callers share them, and must not change them."""
+    if kernel not in MODELS or device.arch not in _fits().get(kernel, {}):
+        return _NONE
     try:
-        rules = fit["rules"].get(MODELS[kernel].kind(shape), ()) if shape["dtype"] in fit["dtypes"] else ()
-        multiprocessors = device.multiprocessors or fit["multiprocessors"]
-        return apply((Rule(*each) for each in rules), kernel, shape, multiprocessors)
+        return _remembered(kernel, tuple(shape.items()), device.arch, device.multiprocessors)
     except (LookupError, TypeError):  # A service may know a revision of the kernel with other axes.
-        return {}
+        return _NONE
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered(kernel: str, axes: tuple[Any, ...], arch: str, multiprocessors: int | None) -> Estimates:
+    fit, shape = _fits()[kernel][arch], dict(axes)
+    rules = fit["rules"].get(MODELS[kernel].kind(shape), ()) if shape["dtype"] in fit["dtypes"] else ()
+    return apply((Rule(*each) for each in rules), kernel, shape, multiprocessors or fit["multiprocessors"])
 
 
 def fitted_default(kernel: str, shape: Shape, device: Device) -> Config | None:
-    return least(estimates(kernel, shape, device))
+    config = estimates(kernel, shape, device).default
+    return None if config is None else dict(config)
 
 
 def baseline(kernel: str, shape: Shape, device: Device) -> Config:
@@ -48,17 +63,15 @@ def baseline(kernel: str, shape: Shape, device: Device) -> Config:
     return fitted_default(kernel, shape, device) or spaces.space_of(kernel).default(shape)
 
 
-def apply(rules: Iterable[Rule], kernel: str, shape: Shape, multiprocessors: int) -> dict[str, float]:
-    times = {}
+def apply(rules: Iterable[Rule], kernel: str, shape: Shape, multiprocessors: int) -> Estimates:
+    model, times, usable = MODELS[kernel], {}, {}
     for config, resident, weights in rules:
-        if spaces.allows(kernel, config, shape) and (work := MODELS[kernel].work(config, shape)):
-            costs = zip(weights, work.terms(multiprocessors, resident), strict=True)
-            times[canonical(config)] = sum((weight * term) ** POWER for weight, term in costs) ** (1 / POWER)
-    return times
-
-
-def least(times: dict[str, float]) -> Config | None:
-    return json.loads(min(times, key=times.__getitem__)) if times else None
+        if spaces.allows(kernel, config, shape) and (work := model.work(config, shape)):
+            costs, text = zip(weights, work.terms(multiprocessors, resident), strict=True), canonical(config)
+            times[text] = sum((weight * term) ** POWER for weight, term in costs) ** (1 / POWER)
+            if model.runs_as_timed(config, shape):
+                usable[text] = config
+    return Estimates(times, usable[min(usable, key=times.__getitem__)] if usable else None)
 
 
 @functools.cache

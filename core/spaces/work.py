@@ -39,6 +39,7 @@ class Model(NamedTuple):
     kind: Callable[[Shape], str]
     """Shapes of one kind have the same configs, and share their weights."""
     work: Callable[[Config, Shape], Work | None]
+    runs_as_timed: Callable[[Config, Shape], bool] = lambda config, shape: True
 
 
 def _filled(shape: Shape, blocks: float) -> float:
@@ -51,9 +52,11 @@ def _product_kind(shape: Shape) -> str:
     return f"{'sdd' if shape['mode'] == 'sdd' else 'dsd and dds'}, block {shape['block']}"
 
 
-def _product(config: Config, shape: Shape) -> Work | None:
-    if (config.get("TMA") or "SPECIALISE" in config) and any(shape[name] % _TMA_MULTIPLE for name in "mnk"):
-        return None
+def _can_address(config: Config, shape: Shape) -> bool:
+    return not (config.get("TMA") or "SPECIALISE" in config) or not any(shape[name] % _TMA_MULTIPLE for name in "mnk")
+
+
+def _product(config: Config, shape: Shape) -> Work:
     return (_sparse_result if shape["mode"] == "sdd" else _dense_result)(config, shape)
 
 
@@ -104,5 +107,5 @@ def _attention(config: Config, shape: Shape) -> Work | None:
 
 MODELS = {
     "attention": Model(lambda shape: f"head size {shape['headdim']}", _attention),
-    "blocksparse": Model(_product_kind, _product),
+    "blocksparse": Model(_product_kind, _product, _can_address),
 }

@@ -98,6 +98,28 @@ def test_a_shipped_winner_of_another_bucket_yields_to_a_clearly_faster_fitted_de
     assert lookups(index, m=1024, n=1024)[0].config == borrowed.config
 
 
+@pytest.mark.shipped
+def test_a_shipped_winner_yields_on_rows_that_tma_cannot_address_too():
+    index = WinnerIndex(SPECS.values(), snapshots.shipped().winners)
+    answer = lookups(index, m=1024, n=1028)[0]
+    assert (answer.fitted, answer.config.get("TMA"), "SPECIALISE" in answer.config) == (True, False, False)
+
+
+@pytest.mark.shipped
+@pytest.mark.parametrize(
+    ("change", "device", "match"),
+    [({"dtype": "float16"}, H200, "other_dtype"), ({"m": 1024, "n": 2048}, H100, "similar_device")],
+)
+def test_your_own_winner_is_lent_unless_an_outpaced_one_was_nearer(change, device, match):
+    shipped = snapshots.shipped().winners
+    axes = SPECS["blocksparse"].shape(lookups(index := WinnerIndex(SPECS.values(), shipped))[1])
+    (twin,) = (each for each in shipped if each.problem.shape == axes)
+    problem = dataclasses.replace(twin.problem, shape=axes | change, device=device)
+    index.add(dataclasses.replace(twin, problem=problem, shipped=False))
+    answer = lookups(index, m=1024, n=1024)[0]
+    assert (answer.match, answer.shape) == (match, problem.shape)
+
+
 def test_a_fitted_default_that_has_failed_anywhere_is_left_out(store, tmp_path, monkeypatch):
     first, *others = offered()
     kernel = find_kernel("blocksparse")
