@@ -54,7 +54,24 @@ def stop(backend, module, *_):
 def algorithm(name, config):
     if name == "moe":
         return tuple((tiling.kind, tiling.m) for tiling in (tiling_of(config, "up"), tiling_of(config, "down")))
+    if "SPECIALISE" in config:
+        return config.get("HOLD")
     return config.get("TMA"), config.get("SWAP"), "persistent" in config["schedule"], config.get("TILE_M", 0) >= 64
+
+
+def outlives_its_operand(ttgir):
+    """Gluon places its own waits. One for all products has to come before an operand is made, or the step ends."""
+    loops, running_in = [], None
+    for line in ttgir.splitlines():
+        depth = len(line) - len(line.lstrip())
+        loops = [each for each in loops if each < depth] + [depth] * ("scf.for" in line)
+        if "warp_group_dot_wait" in line:
+            running_in = None if "pendings = 0" in line else running_in
+        elif re.search("warp_group_dot .*isAsync = true.*dot_op", line):
+            running_in = len(loops)
+        elif running_in is not None and (len(loops) < running_in or re.search("-> tensor<[^>]*dot_op", line)):
+            return True
+    return False
 
 
 def main(takes_all):
@@ -77,7 +94,7 @@ def main(takes_all):
                 texts.clear()
                 tunable.launch(config, *inputs)
                 assert texts or "vectors" in config["up_kind"]
-                if any(map(register_race.is_in, texts)):
+                if any(map(outlives_its_operand if "SPECIALISE" in config else register_race.is_in, texts)):
                     print(name, axes, config, flush=True)
 
 
