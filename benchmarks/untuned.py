@@ -45,6 +45,9 @@ SHAPES = {
         product("sdd", 64, 3072, 3072, 64, 0.2, trans_b=True, batch=12),
         product("dsd", 128, 11008, 1280, 4096, 0.125),
         product("sdd", 128, 5120, 2560, 1536, 0.35),
+        product("dds", 32, 48, 11008, 4096, 0.3, trans_b=True),
+        product("dsd", 64, 1536, 80, 1536, 0.2, batch=24),
+        product("sdd", 32, 3584, 768, 6000, 0.4, trans_a=True, trans_c=True),
     ),
     "attention": in_both_dtypes(
         sequences(3, 3000, 24, 128, True, group=3),
@@ -64,6 +67,11 @@ SHAPES = {
         {"tokens": 3000, "experts": 160, "topk": 6},
         {"tokens": 20000, "experts": 16, "topk": 2},
     ),
+    "moe": in_both_dtypes(
+        {"tokens": 24, "hidden": 2048, "width": 1024, "experts": 64, "topk": 8},
+        {"tokens": 700, "hidden": 2048, "width": 1408, "experts": 60, "topk": 4},
+        {"tokens": 3000, "hidden": 4096, "width": 1408, "experts": 128, "topk": 8},
+    ),
 }
 
 
@@ -77,6 +85,7 @@ def measure(kernel: str, axes: Shape, served: Answer) -> Row:
         sys.exit(f"{kernel} {describe(axes)}: {difference}")
     peer = {"old": calls_for(kernel, shape, inputs).make_peer()} if kernel == "blocksparse" else {}
     times = side_by_side(calls | peer, inputs, tunable.cache, between=True)
+    print(kernel, describe(axes), times, file=sys.stderr)
     return {"axes": axes, "match": "fitted" if served.fitted else served.match, "configs": configs, "us": times}
 
 

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
-    "TensorDescriptor", "constexpr_function", "copy_async", "gl", "hopper", "jit",
+    "TensorDescriptor", "constexpr_function", "copy_async", "gl", "hopper", "jit", "joined",
     "overlaps_products_from_registers", "reinterpret", "tma_load", "tma_store",
 ]  # fmt: skip
 
@@ -48,3 +48,11 @@ def copy_async(tile: Any, pointers: Any, mask: Any, cache: Any, _semantic: Any =
 @builtin
 def reinterpret(memory: Any, shape: Any, _semantic: Any = None) -> Any:
     return _first_of(memory, "reinterpret", "_reinterpret")(memory.dtype, shape, memory.layout, _semantic=_semantic)
+
+
+@builtin
+def joined(tiles: Any, count: Any, side_by_side: Any, _semantic: Any = None) -> Any:
+    """Takes so many tiles with rows of 128 bytes as one. Shared memory holds a wider tile as such panels, in order."""
+    (number, height, width), count = tiles.shape, int(count)
+    sides = [height, count * width] if side_by_side else [count * height, width]
+    return reinterpret(tiles, [number // count, *sides], _semantic=_semantic)

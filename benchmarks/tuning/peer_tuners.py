@@ -12,8 +12,8 @@ from benchmarks import peers
 from benchmarks.tuning.spaces import WIDE_SDD
 from tiletune.core.spaces.moe_tilings import PRODUCTS, tiling_of
 from tiletune.core.values import Config, canonical
-from tiletune.kernels.blocksparse.launcher import tile_order
 from tiletune.kernels.blocksparse.plan import output_shape
+from tiletune.kernels.blocksparse.scheduling import tile_order
 from tiletune.kernels.blocksparse.sparse_result import sampled_product
 from tiletune.kernels.blocksparse.tables import Walk
 from tiletune.kernels.blocksparse.tuning import BLOCKSPARSE

@@ -24,6 +24,7 @@ _GRIDS: list[Grid] = [
     {"TILE_M": [64], "TILE_N": [32, 64, 128], "num_warps": [4], **_COMMON},
     {"TILE_M": [128], "TILE_N": [64, 128], "num_warps": [4, 8], **_COMMON},
     {name: [value] for name, value in SPECIALISED.items()},
+    {name: [value] for name, value in SPECIALISED.items()} | {"STRIPS": [3]},
 ]
 _SHORT = 128
 
@@ -32,7 +33,7 @@ def _constraint(config: Config, shape: Shape) -> bool:
     """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
     tile_m, tile_n, block = config["TILE_M"], config["TILE_N"], shape["block"]
     if "SPECIALISE" in config:
-        return bool(shape["lengths"] == "equal" and not block)
+        return bool(shape["lengths"] == "equal" and not block and (shape["headdim"] == 64 or "STRIPS" not in config))
     # A tile lies in one block of one head's layout, so that it never reads a key that the layout excludes.
     if (block and max(tile_m, tile_n) > block) or (config["PACK"] and (block or shape["group"] == 1)):
         return False

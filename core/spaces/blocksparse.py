@@ -1,4 +1,4 @@
-"""The configs of block-sparse matmul: grids for each of its four kernels."""
+"""The configs of block-sparse matmul: grids for each of its five kernels."""
 
 from tiletune.core.grids import Grid
 from tiletune.core.spaces.space import Space
@@ -12,6 +12,9 @@ _BY_BANDS: Grid = {"TILE_M": [64, 128], "TILE_K": [32, 64], **_COMMON}
 _LPT: Grid = {"schedule": ["lpt"], "L2_PARTS": [1, 2, 4]}
 # A few narrow tiles leave the GPU waiting for each load, unless they ask far ahead.
 _DEEP: Grid = {"TMA": _BOTH, "schedule": ["single"], "TILE_N": [64], "num_warps": [4], "num_stages": [7]}
+# Such tiles also gain from long steps, as each step has a fixed cost.
+_LONG: Grid = {"TILE_K": [128, 256], "schedule": ["single"], "num_warps": [4]}
+_PLAINLY_SAMPLED: Grid = {"TILE_K": [64], "TMA": [True], "HALVE": [False], "schedule": ["single"], **_COMMON}
 _GRIDS: list[Grid] = [
     {
         "TILE_M": [16, 32, 64, 128],
@@ -22,16 +25,10 @@ _GRIDS: list[Grid] = [
         **_COMMON,
         "num_stages": [2, 3, 4],
     },
-    {
-        "TILE_M": [64],
-        "TILE_K": [64],
-        "TMA": [True],
-        "HALVE": [False],
-        "schedule": ["single"],
-        **_COMMON,
-        "num_warps": [4],
-        "BY_COLUMNS": [True],
-    },
+    {"TILE_M": [64], **_PLAINLY_SAMPLED, "num_warps": [4], "BY_COLUMNS": [True]},
+    {"TILE_M": [64, 128], **_PLAINLY_SAMPLED, "TILE_N": [128, 256], "SPECIALISE": [True]},
+    {"TILE_M": [16, 32, 64], "TILE_N": [16, 32, 64], "TMA": _BOTH, "HALVE": [False], **_LONG, "num_stages": [4, 7]},
+    {"TILE_M": [16, 32], "TILE_N": [64], **_LONG, "num_stages": [3, 4]},
     {**_BY_ROWS, "schedule": ["single", "persistent"]},
     {**_BY_ROWS, **_LPT},
     {"TILE_M": [16, 32, 64, 128], "TILE_K": [64], "HALVE": [False], **_DEEP, "TILE_N": [64, 128]},
@@ -49,8 +46,9 @@ def _constraint(config: Config, shape: Shape) -> bool:
     """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
     if ("HALVE" in config) != (shape["mode"] == "sdd"):
         return False
-    if "SPECIALISE" in config:
-        return shape["dtype"] != "float32" and _suits_strips(config, shape["block"])
+    if "HOLD" in config or config["TILE_K"] > 64:
+        suits = _suits_strips if "HOLD" in config else _suits_long_steps
+        return shape["dtype"] != "float32" and suits(config, shape["block"])
     suits_kernel = _suits_sampled if "HALVE" in config else _suits_rows if "SWAP" in config else _suits_bands
     area, warps = config.get("TILE_M", shape["block"]) * config["TILE_N"], config["num_warps"]
     suits_warps = area <= 128 * 128 if warps == 4 else area >= 128 * 128
@@ -77,8 +75,19 @@ def _suits_sampled(config: Config, block: int) -> bool:
     fits = tile_n >= block if tile_m == block else tile_m > max(block, 32) and tile_n >= 128
     suits_grid = config["schedule"] != "persistent" or (tile_n == 256 and config["num_warps"] == 8)
     suits_halving = not config["HALVE"] or tile_n == 256 <= 4 * block
-    fits = fits and (block < tile_m or "BY_COLUMNS" not in config)
+    fits = fits and ("BY_COLUMNS" if tile_m == block else "SPECIALISE") not in config
+    # The warp-specialised kernel chooses its own warps, so one number of them is enough.
+    fits = fits and ("SPECIALISE" not in config or config["num_warps"] == 4 or tile_m * tile_n > 128 * 128)
     return bool(fits and suits_grid and suits_halving and (tile_m >= 64 or not config["TMA"]))
+
+
+def _suits_long_steps(config: Config, block: int) -> bool:
+    """TMA cannot gather, so it loads only tiles of one block."""
+    steps, width = (config["TILE_K"], config["num_stages"]), config["TILE_N"]
+    if "HALVE" not in config:
+        return config["TILE_M"] == block and steps in ((128, 4), (256, 3))
+    suits_width = width == (block if config["TMA"] else 64 if block < 64 else None)
+    return config["TILE_M"] == block and suits_width and (steps == (128, 7) or (steps == (256, 4) and width < 64))
 
 
 def _suits_rows(config: Config, block: int) -> bool:

@@ -67,7 +67,7 @@ def _sparse_result(config: Config, shape: Shape) -> Work:
     block, height, width = shape["block"], config["TILE_M"], config["TILE_N"]
     filled, steps = _filled(shape, height / block), ceil_div(shape["k"], config["TILE_K"])
     # A band's last tile is half empty on average, and less so if it may be halved.
-    spare = (1 - block / width) * (0.3 if config["HALVE"] else 0.5)
+    spare = (1 - block / width) * (0.3 if config["HALVE"] or "SPECIALISE" in config else 0.5)
     per_band = max(columns * filled / width + spare, 1 - (1 - filled) ** (columns / block))
     return Work(shape["batch"] * ceil_div(rows, height) * per_band, height * width, steps, steps, gathers_short)
 
@@ -94,6 +94,7 @@ def _attention(config: Config, shape: Shape) -> Work | None:
     if shape["seqlen"] <= _SHORT:
         return None
     height, width, density = config["TILE_M"], config["TILE_N"], _LAYOUT_DENSITY if shape["block"] else 1
+    height = height // 2 * config.get("STRIPS", 2)
     length, longest = (shape["seqlen"] * shares[shape["lengths"]] for shares in (_MEAN_SHARE, _LONGEST_SHARE))
     steps = math.ceil(length / width) * density
     return Work(

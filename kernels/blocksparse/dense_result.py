@@ -7,6 +7,8 @@ from tiletune.kernels import helpers
 from tiletune.kernels.blocksparse.tiles import (
     accumulate,
     block_pointers,
+    fetch_entries,
+    keep,
     no_sums,
     read_entries,
     scheduled_task,
@@ -52,7 +54,7 @@ def row_product(
     if not PERSISTENT:
         batch, left, head, row, first, count = scheduled_task(tasks, schedule, 0)
         column, place = tl.load(table_ptr + first), tl.load(table_ptr + first + 1)
-        left = left.to(tl.int64) * TILE_N
+        left, fetched = left.to(tl.int64) * TILE_N, fetch_entries(table_ptr + first, 2 * count)
         for step in tl.range(count * STEPS, num_stages=STAGES):
             within = step % STEPS * TILE_K
             a = load_box(sparse, (batch, place, 0, within), BLOCK, TILE_K, SPARSE_FORM)
@@ -61,6 +63,7 @@ def row_product(
             column, place = tl.load(entry_ptr), tl.load(entry_ptr + 1)
             sums = accumulate(sums, a, b, SWAP, PRECISION)
         store_box(out, (batch, head, row.to(tl.int64) * BLOCK, left), upright(sums, SWAP), OUT_FORM)
+        keep(fetched)
     else:
         # One loop over the steps of all this program's tiles keeps the pipeline full from one tile to the next.
         total, n_turns = 0, count_items(schedule)
@@ -109,6 +112,7 @@ def band_product(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
+    SWAP: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
     ARCH: tl.constexpr,
@@ -122,10 +126,11 @@ def band_product(
     batch, left, head, band, first, count = scheduled_task((table_ptr + tasks_at, task_step), schedule, 0)
     top, left = band.to(tl.int64) * TILE_M, left.to(tl.int64) * TILE_N
 
+    fetched = fetch_entries(table_ptr + first, count * (1 + ROWS))
     across = left + tl.arange(0, TILE_N)[None, :]
     within = (tl.arange(0, TILE_K) % BLOCK).to(tl.int64)[:, None]
     dense_ptrs = matrix_start(dense, batch, head) + (within * strides[1][2] + across * strides[1][3])
-    sums = no_sums(TILE_M, TILE_N, False)
+    sums = no_sums(TILE_M, TILE_N, SWAP)
     columns, places = read_entries(table_ptr + first, count, ROWS, ENTRIES)
     for ahead in tl.range(ENTRIES, count + ENTRIES, ENTRIES, num_stages=STAGES):
         each_place, each_column = spread(places, BLOCK, BLOCK), spread(tl.trans(columns), BLOCK, 1)
@@ -133,11 +138,12 @@ def band_product(
         b_ptrs = dense_ptrs + each_column.to(tl.int64) * BLOCK * strides[1][2]
         b = tl.load(b_ptrs, mask=(each_column >= 0) & (across < n), other=0)
         columns, places = read_entries(table_ptr + first + ahead * (1 + ROWS), count - ahead, ROWS, ENTRIES)
-        sums = accumulate(sums, a, b, False, PRECISION)
+        sums = accumulate(sums, a, b, SWAP, PRECISION)
+    keep(fetched)
 
     # An absent block's zeros change a sum only if they meet an infinity or a NaN, and then they make it NaN.
-    if not helpers.any(helpers.any(sums != sums, 1), 0):
-        store_box(out, (batch, head, top, left), sums, POINTER)
+    if ROWS == 1 or not helpers.any(helpers.any(sums != sums, 1), 0):
+        store_box(out, (batch, head, top, left), upright(sums, SWAP), POINTER)
     else:
         for row in range(ROWS):
             own = no_sums(BLOCK, TILE_N, False)

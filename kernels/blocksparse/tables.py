@@ -35,6 +35,8 @@ def walks_for(block: int) -> Mapping[Walk, int]:
     """Those of a product and of its gradients, each with its position among the spans."""
     heights = [block, *(height for height in BAND_HEIGHTS if height > block)]
     walks = [Walk(False, height, width) for height in heights for width in (0, *TILE_WIDTHS) if not 0 < width < block]
+    if block < TILE_WIDTHS[0]:
+        walks.insert(1, Walk(False, block, block))
     for height in heights:
         widths = TILE_WIDTHS[1:] if block < height == BAND_HEIGHTS[0] else ()
         walks += [Walk(True, height, width) for width in (0, *widths)]

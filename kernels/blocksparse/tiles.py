@@ -26,6 +26,19 @@ def read_entries(
 
 
 @triton.jit
+def fetch_entries(entry_ptr: tl.tensor, words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Brings a task's first 4 KiB into L1, where a loop would else wait for memory at each sector of 32 bytes."""
+    starts = 8 * tl.arange(0, 128)
+    return entry_ptr + starts, tl.load(entry_ptr + starts, mask=starts < words, other=0)
+
+
+@triton.jit
+def keep(fetched: tl.tuple) -> None:
+    """Stores nothing, as no word is below -1. Without a use, the compiler would drop the load."""
+    tl.store(fetched[0], fetched[1], mask=fetched[1] < -1)
+
+
+@triton.jit
 def spread(values: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """Repeats each value over HEIGHT rows and WIDTH columns."""
     ROWS: tl.constexpr = values.shape[0]

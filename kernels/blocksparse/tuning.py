@@ -97,6 +97,21 @@ def _varied() -> list[Grid]:
     return grids
 
 
+def _of_models() -> list[Grid]:
+    """For the fitted defaults too: a layer on a few tokens, three weights' gradients, and scores of attention."""
+    grids: list[Grid] = []
+    for column, block in enumerate(BLOCKS):
+        shared = [_cubes(4096, [block], [(0.1, 0.25, 0.5)[(row + column) % 3]], mode=["sdd"]) for row in range(5)]
+        grids += [
+            {**shared[0], "mode": ["dds"], "m": [16], "trans_b": [True]},
+            {**shared[1], "m": [2048], "n": [2048], "k": [8192], "trans_a": [True]},
+            {**shared[2], "n": [1024], "k": [512], "trans_a": [True]},
+            {**shared[3], "m": [256], "n": [1024], "k": [16384], "trans_a": [True]},
+            {**shared[4], "batch": [16], "m": [2048], "n": [2048], "k": [128], "trans_b": [True]},
+        ]
+    return grids
+
+
 BLOCKSPARSE = register(
     Tunable(
         name="blocksparse",
@@ -136,7 +151,7 @@ BLOCKSPARSE = register(
                 _cubes(4096, [64], [65 / 128], pattern=["causal"]),
                 _cubes(4096, [64], [0.1], pattern=["banded", "heavy"]),
             ],
-            "varied": _varied(),
+            "varied": [*_varied(), *_of_models()],
             "attention": [*_attention(2048, 64, 32), *_attention(4096, 128, 128)],
         },
     )

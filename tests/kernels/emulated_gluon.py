@@ -88,10 +88,22 @@ class _Shared:
         self.values.copy_(_to_torch(tile))
 
 
+class _Joined(_Shared):
+    def __init__(self, tiles, dim):
+        self._tiles, self._dim, self.dtype = tiles, dim, tl.float16
+
+    @property
+    def values(self):
+        return torch.cat(list(self._tiles), self._dim)
+
+    def permute(self, order):
+        return _Joined(self._tiles.mT, 1 - self._dim)
+
+
 class _Barrier:
     phases = missing_bytes = 0
-    stage = None
-    """The tile that it frees."""
+    tiles = ()
+    """Those that it frees."""
 
     def arrive(self, count=1):
         self.missing -= count
@@ -101,8 +113,9 @@ class _Barrier:
     def end_phase(self):
         if self.missing == self.missing_bytes == 0:
             self.phases, self.missing = self.phases + 1, self.arrivals
-            if self.stage is not None:
-                self.stage.fill_(torch.nan)
+            for tile in self.tiles:
+                tile.fill_(torch.nan)
+            self.tiles = ()
             _own.turns.wait_until(lambda: True)
 
 
@@ -164,7 +177,7 @@ def _warp_specialize(groups, warps, registers):
 def _allocate(dtype, shape, layout):
     if dtype == tl.int64:
         barriers = [_Barrier() for _ in range(_whole(shape[0]))]
-        return SimpleNamespace(index=lambda number: barriers[_whole(number)])
+        return SimpleNamespace(index=lambda number: barriers[_whole(number)], shape=[len(barriers), 1])
     return _Shared(torch.full([*map(_whole, shape)], torch.nan), dtype)
 
 
@@ -183,7 +196,8 @@ def _wait(barrier, parity):
 
 
 def tma_load(source, corner, barrier, tile):
-    box, _own.awaited.stage = source.box(corner), tile.values
+    box = source.box(corner)
+    _own.awaited.tiles += (tile.values,)
     tile.values.zero_()[0, 0, : box.shape[0], : box.shape[1]] = box
     barrier.missing_bytes -= 2 * tile.values.numel()
     barrier.end_phase()
@@ -200,6 +214,11 @@ def copy_async(tile, pointers, mask, cache):
 
 def reinterpret(memory, shape):
     return memory.reshape(shape)
+
+
+def joined(tiles, count, side_by_side):
+    groups = tiles.values.unflatten(0, (-1, _whole(count)))
+    return SimpleNamespace(index=lambda number: _Joined(groups[_whole(number)], _whole(side_by_side)))
 
 
 def _finish_all_but(pending, count):
@@ -242,7 +261,7 @@ gl = _Language(
     arange=lambda start, end, layout: tl.arange(_whole(start), _whole(end)),
     convert_layout=lambda tensor, layout: tensor,
     full=_full,
-    inline_asm_elementwise=lambda program, constraints, arguments, *_, **__: arguments[0],
+    inline_asm_elementwise=lambda program, constraints, arguments, dtype, **_: arguments[0].to(dtype),
     warp_specialize=_warp_specialize,
     zeros=lambda shape, dtype, layout: _full(shape, 0, dtype, layout),
 )

@@ -28,6 +28,11 @@ def in_strips(block, is_wide=True):
     return ROWS | tile | {"num_stages": 4, "SPECIALISE": True, "HOLD": is_small}
 
 
+def in_squares(block, width):
+    tile = {"TILE_M": block, "TILE_N": width, "num_warps": 8 if block * width > 128 * 128 else 4}
+    return SAMPLED | tile | {"num_stages": 4, "SPECIALISE": True}
+
+
 def plainly(config, schedule):
     return {name: value for name, value in config.items() if name != "L2_PARTS"} | {"schedule": schedule}
 

@@ -55,8 +55,9 @@ def algorithm(name, config):
     if name == "moe":
         return tuple((tiling.kind, tiling.m) for tiling in (tiling_of(config, "up"), tiling_of(config, "down")))
     if "SPECIALISE" in config:
-        return config.get("HOLD")
-    return config.get("TMA"), config.get("SWAP"), "persistent" in config["schedule"], config.get("TILE_M", 0) >= 64
+        return config.get("HOLD"), config.get("STRIPS")
+    heights = config.get("TILE_M", 0) >= 64, config.get("TILE_K", 0) > 64
+    return config.get("TMA"), config.get("SWAP"), "persistent" in config["schedule"], *heights
 
 
 def outlives_its_operand(ttgir):

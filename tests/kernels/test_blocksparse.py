@@ -93,6 +93,26 @@ def test_each_algorithm_with_and_without_tma(device, mode, block, config, free):
     assert_matches(poisoned(product.op, a, b, config=config), product.dense(a, b))
 
 
+@pytest.mark.parametrize(("mode", "block"), [("dsd", 16), ("dds", 32), ("sdd", 16), ("sdd", 32), ("sdd", 64)])
+def test_long_steps_end_with_a_short_one_and_leak_nothing(device, mode, block):
+    torch.manual_seed(block)
+    layout = torch.rand(2, 2, (128 if mode == "sdd" else 640) // block) < 0.6
+    layout[0, 0], layout[0, 1, -1] = torch.arange(layout.shape[2]) > 0, True
+    product = Product(mode, (False, mode == "dds", False), layout, block, device=device)
+    a, b = product.operands(296 if mode == "sdd" else 24, torch.float16, batch=1)
+    expected = product.dense(a, b)
+    if mode == "dsd":
+        b[0, 0, :block] = torch.nan
+        expected[0, 0, block:] += torch.nan if layout[0, 1, 0] else 0
+    shape = registered.shape_of(product.op._plan, a, b)
+    configs = [config for config in BLOCKSPARSE.configs(shape) if config["TILE_K"] > 64]
+    assert configs
+    for config in configs:
+        found = poisoned(product.op, a, b, config=config)
+        assert torch.equal(found.isnan(), expected.isnan())
+        assert_matches(found.nan_to_num(), expected.nan_to_num(), config)
+
+
 @pytest.mark.parametrize("excluded", [torch.nan, torch.inf])
 @pytest.mark.parametrize(("block", "config"), [(16, None), (16, BANDS), (64, BANDS), (64, PERSISTENT)], ids=str)
 def test_a_value_reaches_only_the_rows_whose_layout_includes_it(device, block, config, excluded):

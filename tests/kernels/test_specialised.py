@@ -9,7 +9,7 @@ import torch
 from tests.conftest import HAS_GPU
 from tests.kernels import emulated_gluon
 from tests.kernels.common import poisoned
-from tests.kernels.products import TRANSPOSES, Product, assert_matches, in_strips
+from tests.kernels.products import TRANSPOSES, Product, assert_matches, in_squares, in_strips
 from tests.kernels.sequences import assert_attends, operands, plain_attention
 from tiletune import compat
 from tiletune.compat import direct_launch
@@ -22,7 +22,12 @@ from tiletune.kernels.blocksparse.layouts import PATTERNS, make_layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-IN_GLUON = ["shared.warp_groups", "attention.specialised", "blocksparse.specialised"]
+IN_GLUON = [
+    "shared.warp_groups",
+    *(f"attention.specialised{part}" for part in ("", "_launcher")),
+    *(f"blocksparse.specialised_{part}" for part in ("dense", "sparse", "launcher")),
+]
+BY_STRIPS = {2: SPECIALISED, 3: SPECIALISED | {"STRIPS": 3}}
 DTYPES = [torch.float16, torch.bfloat16] if HAS_GPU else [torch.float16]
 
 
@@ -101,20 +106,53 @@ def test_operands_that_it_cannot_address_go_to_the_kernel_by_rows(device, launch
     assert launched == ["row_product"]
 
 
+@pytest.mark.parametrize("seed", range(32 if HAS_GPU else 8))
+def test_sampled_products_of_any_layout_depth_and_transposes(device, launched, seed):
+    draw, block, width = random.Random(seed), (64, 128)[seed % 2], (256, 256, 128)[seed % 3]
+    torch.manual_seed(seed)
+    rows, columns = (draw.randint(1, most // block) for most in ((2000, 2000) if HAS_GPU else (256, 640)))
+    layout = torch.rand(1 + seed // 2 % 2, rows, columns) < draw.uniform(0.3, 1)
+    layout[0, 0, 0] = True
+    product = Product("sdd", TRANSPOSES[(seed + seed // 8) % 8], layout, block, device=device)
+    a, b = product.operands(draw.choice([8, 64, 136, 328]), draw.choice(DTYPES), 1 + (seed % 4 == 1))
+    assert_matches(poisoned(product.op, a, b, config=in_squares(block, width)), product.dense(a, b))
+    assert launched == ["square_product"]
+
+
+def test_a_value_reaches_only_the_sampled_blocks_of_its_row_or_column(device, launched):
+    product = Product("sdd", layout=torch.tensor([[[1, 1, 1, 1, 0], [1, 1, 1, 0, 0]] * 4]), block=64, device=device)
+    a, b = product.operands(72, torch.float16, batch=1)
+    a[0, 0, 3, 70], b[0, 0, 5, 3 * 64 :] = torch.nan, torch.nan
+    found, expected = product.op(a, b, config=in_squares(64, 256)), product.dense(a, b)
+    assert torch.equal(found.isnan(), expected.isnan())
+    assert_matches(found.nan_to_num(), expected.nan_to_num())
+    assert launched == ["square_product"]
+
+
+def test_ragged_rows_go_to_the_plain_sampled_kernel(device, launched):
+    product = Product("sdd", block=64, device=device)
+    a, b = product.operands(21, torch.float16, batch=1)
+    assert_matches(poisoned(product.op, a, b, config=in_squares(64, 256)), product.dense(a, b))
+    assert launched == ["sampled_product"]
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
-    ("batch", "length", "heads", "group", "depth"),
+    ("batch", "length", "heads", "group", "depth", "strips"),
     [
-        (1, 1, 1, 1, 64),
-        (2, 128, 1, 1, 128),
-        (1, 390, 2, 2, 64),
-        *[(3, 2111, 12, 3, 128), (40, 449, 8, 1, 64)] * HAS_GPU,
+        (1, 1, 1, 1, 64, 2),
+        (2, 128, 1, 1, 128, 2),
+        (1, 390, 2, 2, 64, 2),
+        (1, 1, 1, 1, 64, 3),
+        (3, 450, 2, 2, 64, 3),
+        *[(3, 2111, 12, 3, 128, 2), (40, 449, 8, 1, 64, 2), (7, 1921, 9, 3, 64, 3), (40, 576, 8, 1, 64, 3)] * HAS_GPU,
     ],
 )
-def test_attention_of_any_length(device, launched, batch, length, heads, group, depth, causal):
+def test_attention_of_any_length(device, launched, batch, length, heads, group, depth, strips, causal):
     for dtype in DTYPES:
         x = operands(batch, length, heads=heads, group=group, depth=depth, dtype=dtype, device=device)
-        assert_attends(poisoned(attention, *x, causal=causal, config=SPECIALISED), plain_attention(*x, causal=causal))
+        found = poisoned(attention, *x, causal=causal, config=BY_STRIPS[strips])
+        assert_attends(found, plain_attention(*x, causal=causal))
     assert set(launched) == {"attend_in_groups"}
 
 
@@ -127,14 +165,15 @@ def test_attention_reads_nothing_beyond_a_slice_of_a_cache(device, launched):
     assert launched == ["attend_in_groups"]
 
 
-def test_under_a_causal_mask_a_value_reaches_only_the_rows_from_its_own_on(device, launched):
+@pytest.mark.parametrize("strips", BY_STRIPS)
+def test_under_a_causal_mask_a_value_reaches_only_the_rows_from_its_own_on(device, launched, strips):
     length = 330 if HAS_GPU else 12
     q, k, v = operands(2, length, heads=2, group=2, device=device)
     expected = plain_attention(q, k, v, causal=True)
     for key, column, value in [(length - 7, 0, torch.nan), (length - 3, 17, torch.inf)]:
         v[1, key, :, column] = value
         expected[1, key:, :, column] = value
-    found, is_finite = poisoned(attention, q, k, v, causal=True, config=SPECIALISED), expected.isfinite()
+    found, is_finite = poisoned(attention, q, k, v, causal=True, config=BY_STRIPS[strips]), expected.isfinite()
     torch.testing.assert_close(found[~is_finite].float(), expected[~is_finite], equal_nan=True)
     assert_attends(found[is_finite], expected[is_finite])
     assert launched == ["attend_in_groups"]

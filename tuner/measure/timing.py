@@ -151,7 +151,8 @@ class Timer:
         torch.cuda.synchronize()
         self._last_busy = time.monotonic()
         totals = [start.elapsed_time(end) * 1e3 - batch.spacers_us for start, end in self._events[:count]]
-        return [max(total / batch.launches, SHORTEST_US) for total in totals]
+        # Digits below a nanosecond say nothing, and would be half of a stored trial.
+        return [max(round(total / batch.launches, 3), SHORTEST_US) for total in totals]
 
     def _sample_on_host(self, batch: LaunchBatch) -> float:
         self._reset(batch)

@@ -11,9 +11,11 @@ from tiletune.kernels.schedulers.items import alternating_item, count_items
 from tiletune.kernels.shared.warp_groups import (
     STRIP,
     await_full,
+    corner_of,
     fill,
     make_ring,
     release,
+    split_columns,
     store_tile,
     sums_layout,
     tile_layout,
@@ -30,13 +32,6 @@ def _task(tasks: tl.tuple, schedule: tl.tuple, turn: tl.tensor) -> tl.tuple:
     block, column, batch = alternating_item(schedule, turn)
     task_ptr = tasks[0] + tasks[1] + block * tasks[2]
     return batch, column, gl.load(task_ptr), tasks[0] + gl.load(task_ptr + 2), gl.load(task_ptr + 3)
-
-
-@gluon.jit
-def _corner(batch: tl.tensor, head: tl.tensor, row: tl.tensor, column: tl.tensor, FLIPPED: tl.constexpr) -> tl.tuple:
-    if FLIPPED:
-        row, column = column, row
-    return batch, head, row, column
 
 
 @gluon.jit
@@ -60,7 +55,7 @@ def _load(sources: tl.tuple, memory: tl.tuple, tasks: tl.tuple, schedule: tl.tup
             gluon.copy_async(scratch, step_ptr + ahead, None, ".ca")
             top, n_pieces = gl.load(step_ptr) * STRIP, gl.load(step_ptr + 1)
             step_ptr += 2 + FORM.strips
-            corner = _corner(batch, head, top, column * FORM.width, FORM.dense_flipped)
+            corner = corner_of(batch, head, top, column * FORM.width, FORM.dense_flipped)
             stage = fill(ring, count, dense_source, corner)
             for first in range(0, n_pieces, AT_ONCE):
                 numbers = first + rows // SIDE
@@ -74,21 +69,11 @@ def _load(sources: tl.tuple, memory: tl.tuple, tasks: tl.tuple, schedule: tl.tup
 @gluon.jit
 def _piece_starts(pieces: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     if FORM.block > STRIP:
-        down, across = _corner(0, 0, pieces >> 1 & 1, pieces & 1, FORM.sparse_flipped)[2:]
+        down, across = corner_of(0, 0, pieces >> 1 & 1, pieces & 1, FORM.sparse_flipped)[2:]
         starts = ((pieces >> 2) * FORM.block + down * STRIP) * FORM.block + across * STRIP
     else:
         starts = pieces * (FORM.block * FORM.block)
     return starts
-
-
-@gluon.jit
-def _split(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    if tile.shape[1] == WIDTH:
-        parts = (tile,)
-    else:
-        left, right = gl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
-        parts = _split(left, WIDTH) + _split(right, WIDTH)
-    return parts
 
 
 @gluon.jit
@@ -99,7 +84,7 @@ def _terms(dense: tl.tensor, SIDE: tl.constexpr, FORM: tl.constexpr) -> tl.tuple
         terms += (dense.permute((1, 0)) if FORM.dense_flipped else dense,)
     elif FORM.held:
         LAYOUT: tl.constexpr = gl.DotOperandLayout(0, sums_layout(SIDE), 2)
-        parts = _split((dense if FORM.dense_flipped else dense.permute((1, 0))).load(LAYOUT), SIDE)
+        parts = split_columns((dense if FORM.dense_flipped else dense.permute((1, 0))).load(LAYOUT), SIDE)
         for column in gl.static_range(STRIP // SIDE):
             terms += (gl.convert_layout(parts[column], LAYOUT),)
     else:
@@ -184,10 +169,10 @@ def _sum_strips(
         for strip in gl.static_range(STRIPS):
             top = gl.load(strips_ptr + OWN * STRIPS + strip) * STRIP
             result = _side_by_side(sums, strip * ACROSS, ACROSS).to(out_target.dtype)
-            squares = _split(result if ACROSS == 1 else result.permute(1, 0), STRIP)
+            squares = split_columns(result if ACROSS == 1 else result.permute(1, 0), STRIP)
             for number in gl.static_range(len(squares)):
                 square = squares[number].permute(1, 0) if FORM.out_flipped else squares[number]
-                corner = _corner(batch, head, top, column * FORM.width + number * STRIP, FORM.out_flipped)
+                corner = corner_of(batch, head, top, column * FORM.width + number * STRIP, FORM.out_flipped)
                 store_tile(out_target, corner, square, buffers.index(OWN * BUFFERS + number % BUFFERS), BUFFERS - 1)
     hopper.tma.store_wait(0)
 
