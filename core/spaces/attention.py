@@ -33,7 +33,9 @@ def _constraint(config: Config, shape: Shape) -> bool:
     """Leaves out what cannot run, and what came near no winner in a sweep of a wider space on Hopper."""
     tile_m, tile_n, block = config["TILE_M"], config["TILE_N"], shape["block"]
     if "SPECIALISE" in config:
-        return bool(shape["lengths"] == "equal" and not block and (shape["headdim"] == 64 or "STRIPS" not in config))
+        # A third strip leaves each group too few registers for a larger head or a causal mask.
+        suits_strips = "STRIPS" not in config or (shape["headdim"] == 64 and not shape["causal"])
+        return bool(shape["lengths"] == "equal" and not block and suits_strips)
     # A tile lies in one block of one head's layout, so that it never reads a key that the layout excludes.
     if (block and max(tile_m, tile_n) > block) or (config["PACK"] and (block or shape["group"] == 1)):
         return False

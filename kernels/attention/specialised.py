@@ -31,8 +31,9 @@ def _tile(rings: tl.tuple, schedule: tl.tuple, turn: tl.tensor, length: tl.tenso
     """Its batch, head and first row, and the number of its last tile of keys."""
     HEIGHT: tl.constexpr = rings[0][0].shape[0] * STRIP
     block, head, batch = alternating_item(schedule, turn)
-    end = gl.minimum((block + 1) * HEIGHT, length) if CAUSAL else length
-    return batch, head, block * HEIGHT, (end - 1) // rings[1][0].shape[1]
+    TILE: tl.constexpr = rings[1][0].shape[1]
+    gl.static_assert(HEIGHT == TILE or not CAUSAL)
+    return batch, head, block * HEIGHT, block if CAUSAL else (length - 1) // TILE
 
 
 @gluon.jit
@@ -135,13 +136,13 @@ def _attend(
     for turn in range(count_items(schedule)):
         batch, head, top, last = _tile(rings, schedule, turn, length, CAUSAL)
         top, end = top + OWN * STRIP, count + last + 1
-        if STRIPS * STRIP > TILE:
-            # The strip needs none of the keys after its rows, and just one tile of them if it lies past the end.
-            last = gl.where(top < length, top // TILE if CAUSAL else last, 0)
+        if STRIPS > 2:
+            # Usual lengths are no multiple of such a tile. A strip past the end goes through just one tile of keys.
+            last = gl.where(top < length, last, 0)
             for unneeded in range(count, end - last - 1):
                 release(rings[1], await_full(rings[1], unneeded))
                 release(rings[2], await_full(rings[2], unneeded))
-        rows = top % TILE + gl.arange(0, STRIP, gl.SliceLayout(1, sums_layout(TILE)))
+        rows = OWN * STRIP + gl.arange(0, STRIP, gl.SliceLayout(1, sums_layout(TILE)))
         last_seen = rows[:, None] if CAUSAL else (length - 1) % TILE
         q_stage = await_full(rings[0], STRIPS * turn + OWN)
         result, count = _weighted_values(rings, q_stage, end - last - 1, last, last_seen, scale), end

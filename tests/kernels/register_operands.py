@@ -38,7 +38,7 @@ OTHERS = [
     ),
     *(
         ("attention", SEQUENCES | {"headdim": 128, "dtype": "bfloat16"} | options)
-        for options in ({}, {"lengths": "packed"}, {"block": 128})
+        for options in ({}, {"lengths": "packed"}, {"block": 128}, {"headdim": 64, "causal": False})
     ),
 ]  # fmt: skip
 

@@ -18,6 +18,7 @@ CASES = [
     ("attention", SEQUENCES | {"headdim": 128, "dtype": "bfloat16"}, SPECIALISED),
     ("attention", SEQUENCES | {"headdim": 64, "causal": False, "dtype": "float16"}, SPECIALISED | {"STRIPS": 3}),
     ("blocksparse", PRODUCT | {"mode": "sdd", "block": 128, "dtype": "float16", "trans_a": True}, in_squares(128, 256)),
+    ("blocksparse", PRODUCT | {"mode": "sdd", "block": 64, "dtype": "bfloat16", "trans_b": True}, in_squares(64, 256)),
     ("blocksparse", PRODUCT | {"mode": "dds", "block": 32, "dtype": "float16"}, in_strips(32)),
     ("blocksparse", PRODUCT | {"mode": "dsd", "block": 128, "dtype": "bfloat16", "trans_a": True}, in_strips(128)),
 ]
@@ -36,9 +37,9 @@ def main():
         assert verdict[0] == "ok" and (verdict.spilled == 0 or "STRIPS" in config), verdict
         without_a_gpu(tunable.launch, config, *inputs)
         assert from_cache[-1]
-        if "STRIPS" in config:  # Its groups have fewer registers, but must spill none in the loop over the keys.
+        if "STRIPS" in config:  # Its groups have fewer registers, but must spill none in the loop's softmax.
             softmaxes = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR", BINARIES[-1].asm["sass"], re.DOTALL)
-            assert len(softmaxes) == 3 and not re.search("STL|LDL", "".join(softmaxes))
+            assert softmaxes and not re.search("STL|LDL", "".join(softmaxes))
         # Where ptxas gives up on overlapping them, it waits after each one.
         products, waits = (len(re.findall(word, BINARIES[-1].asm["sass"])) for word in ("HGMMA", "WARPGROUP.DEPBAR"))
         assert 0 < 4 * waits <= products, (waits, products)

@@ -50,7 +50,7 @@ def test_no_product_reads_registers_that_its_loop_is_writing(which, tmp_path):
 @pytest.mark.oldest_triton
 def test_the_specialised_kernels_compile_in_the_pool_fit_the_card_and_overlap_their_products(tmp_path):
     names = run_uninterpreted(tmp_path, "specialised_compiles").split()
-    assert names == [*["attend_in_groups"] * 2, "square_product", *["strip_product"] * 2]
+    assert names == [name for name in ("attend_in_groups", "square_product", "strip_product") for _ in range(2)]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,6 @@ IN_GLUON = [
     *(f"attention.specialised{part}" for part in ("", "_launcher")),
     *(f"blocksparse.specialised_{part}" for part in ("dense", "sparse", "launcher")),
 ]
-BY_STRIPS = {2: SPECIALISED, 3: SPECIALISED | {"STRIPS": 3}}
 DTYPES = [torch.float16, torch.bfloat16] if HAS_GPU else [torch.float16]
 
 
@@ -138,21 +137,28 @@ def test_ragged_rows_go_to_the_plain_sampled_kernel(device, launched):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
-    ("batch", "length", "heads", "group", "depth", "strips"),
+    ("batch", "length", "heads", "group", "depth"),
     [
-        (1, 1, 1, 1, 64, 2),
-        (2, 128, 1, 1, 128, 2),
-        (1, 390, 2, 2, 64, 2),
-        (1, 1, 1, 1, 64, 3),
-        (3, 450, 2, 2, 64, 3),
-        *[(3, 2111, 12, 3, 128, 2), (40, 449, 8, 1, 64, 2), (7, 1921, 9, 3, 64, 3), (40, 576, 8, 1, 64, 3)] * HAS_GPU,
+        (1, 1, 1, 1, 64),
+        (2, 128, 1, 1, 128),
+        (1, 390, 2, 2, 64),
+        *[(3, 2111, 12, 3, 128), (40, 449, 8, 1, 64)] * HAS_GPU,
     ],
 )
-def test_attention_of_any_length(device, launched, batch, length, heads, group, depth, strips, causal):
+def test_attention_of_any_length(device, launched, batch, length, heads, group, depth, causal):
     for dtype in DTYPES:
         x = operands(batch, length, heads=heads, group=group, depth=depth, dtype=dtype, device=device)
-        found = poisoned(attention, *x, causal=causal, config=BY_STRIPS[strips])
-        assert_attends(found, plain_attention(*x, causal=causal))
+        assert_attends(poisoned(attention, *x, causal=causal, config=SPECIALISED), plain_attention(*x, causal=causal))
+    assert set(launched) == {"attend_in_groups"}
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "heads"), [(1, 1, 2), (3, 450, 2), *[(7, 1921, 8), (40, 576, 8)] * HAS_GPU]
+)
+def test_attention_in_three_strips(device, launched, batch, length, heads):
+    for dtype in DTYPES:
+        x = operands(batch, length, heads=heads, group=2, depth=64, dtype=dtype, device=device)
+        assert_attends(poisoned(attention, *x, config=SPECIALISED | {"STRIPS": 3}), plain_attention(*x))
     assert set(launched) == {"attend_in_groups"}
 
 
@@ -165,15 +171,14 @@ def test_attention_reads_nothing_beyond_a_slice_of_a_cache(device, launched):
     assert launched == ["attend_in_groups"]
 
 
-@pytest.mark.parametrize("strips", BY_STRIPS)
-def test_under_a_causal_mask_a_value_reaches_only_the_rows_from_its_own_on(device, launched, strips):
+def test_under_a_causal_mask_a_value_reaches_only_the_rows_from_its_own_on(device, launched):
     length = 330 if HAS_GPU else 12
     q, k, v = operands(2, length, heads=2, group=2, device=device)
     expected = plain_attention(q, k, v, causal=True)
     for key, column, value in [(length - 7, 0, torch.nan), (length - 3, 17, torch.inf)]:
         v[1, key, :, column] = value
         expected[1, key:, :, column] = value
-    found, is_finite = poisoned(attention, q, k, v, causal=True, config=BY_STRIPS[strips]), expected.isfinite()
+    found, is_finite = poisoned(attention, q, k, v, causal=True, config=SPECIALISED), expected.isfinite()
     torch.testing.assert_close(found[~is_finite].float(), expected[~is_finite], equal_nan=True)
     assert_attends(found[is_finite], expected[is_finite])
     assert launched == ["attend_in_groups"]
