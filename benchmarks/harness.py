@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 51
+ROUNDS = 21
 SAMPLE_US, ALONE_US = 2000, 400_000
-HOST_ROUNDS, HOST_CALLS, HOST_SECONDS = 15, 50, 2
+HOST_ROUNDS, HOST_CALLS, HOST_SECONDS = 15, 50, 0.6
 TILETUNE = [sys.executable, "-P", "-m", "tiletune.cli"]
 
 
