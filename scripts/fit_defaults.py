@@ -38,7 +38,7 @@ class Example(NamedTuple):
 
 
 def examples_in(archive: snapshots.Archive) -> dict[tuple[KernelSpec, Device], list[Example]]:
-    """For each kernel and architecture, those of the device that has most."""
+    """For each kernel and architecture, those of the device that has most trials."""
     specs, found = {spec.name: spec for spec in archive.snapshot.kernels}, defaultdict(list)
     won = [winner.problem for winner in archive.snapshot.winners]
     for history in (each for each in archive.histories if each.problem in won):
@@ -49,7 +49,8 @@ def examples_in(archive: snapshots.Archive) -> dict[tuple[KernelSpec, Device], l
             times = {text: trial.time_us for text, trial in passed.items()}
             sizes = {text: trial.shared_memory for text, trial in passed.items()}
             found[spec, history.problem.device].append(Example(shape, times, sizes))
-    chosen = {(key[0].name, key[1].arch): key for key in sorted(found, key=lambda key: (len(found[key]), key[1].name))}
+    trials = {key: sum(len(each.times) for each in examples) for key, examples in found.items()}
+    chosen = {(key[0].name, key[1].arch): key for key in sorted(found, key=lambda key: (trials[key], key[1].name))}
     return {key: found[key] for _, key in sorted(chosen.items())}
 
 

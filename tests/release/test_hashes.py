@@ -11,8 +11,8 @@ import pytest
 from tiletune.client import registry
 
 BUILD_AND_CHECK = {
-    "attention": ("63168397c2c4e579", "2c9b65e9bc6f6b2e"),
-    "blocksparse": ("286a68d494bcb75c", "990e07aa8ba22f80"),
+    "attention": ("e6c51bc3abad3bda", "2c9b65e9bc6f6b2e"),
+    "blocksparse": ("50e902dca6413de6", "990e07aa8ba22f80"),
     "ceiling_copy": ("04413620be210662", "2996a60944fbf650"),
     "ceiling_matmul": ("a9591c7095bd7974", "7e21397b4b20e99b"),
     "moe": ("1dd56b2e327c3291", "7a670bceeced7195"),
