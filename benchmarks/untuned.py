@@ -48,6 +48,13 @@ SHAPES = {
         product("dds", 32, 48, 11008, 4096, 0.3, trans_b=True),
         product("dsd", 64, 1536, 80, 1536, 0.2, batch=24),
         product("sdd", 32, 3584, 768, 6000, 0.4, trans_a=True, trans_c=True),
+        product("dsd", 32, 4608, 1200, 9216, 0.08),
+        product("sdd", 64, 4608, 2304, 320, 0.2, trans_b=True),
+        product("dds", 128, 1792, 2304, 9216, 0.45, trans_b=True),
+        product("dsd", 16, 4608, 320, 2816, 0.08, trans_b=True),
+        product("sdd", 32, 5632, 3584, 3328, 0.2),
+        product("dds", 64, 320, 2816, 7168, 0.45, trans_b=True),
+        product("dsd", 128, 2304, 96, 1792, 0.2),
     ),
     "attention": in_both_dtypes(
         sequences(3, 3000, 24, 128, True, group=3),
@@ -95,7 +102,8 @@ def ratios(rows: list[Row], one: str, other: str) -> list[float]:
 
 def tables(kernel: str, rows: list[Row]) -> list[str]:
     lines = [(describe(row["axes"]), row["match"], *(f"{time:.1f}" for time in row["us"].values())) for row in rows]
-    losses = ratios(rows, "served", "tuned")
+    # A winner that does badly on this layout must not flatter the served configs.
+    losses = [max(ratio, 1) for ratio in ratios(rows, "served", "tuned")]
     summary = f"Served over tuned: {statistics.geometric_mean(losses):.2f}, at worst {max(losses):.2f}."
     if kernel == "blocksparse":
         gains = ratios(rows, "old", "served")

@@ -38,20 +38,21 @@ class Example(NamedTuple):
 
 
 def examples_in(archive: snapshots.Archive) -> dict[tuple[KernelSpec, Device], list[Example]]:
-    """For each kernel and architecture, those of the device that has most trials."""
-    specs, found = {spec.name: spec for spec in archive.snapshot.kernels}, defaultdict(list)
+    """By kernel and architecture, which a device stands for. Each shape's come from the device that has most trials."""
+    specs, devices, found = {spec.name: spec for spec in archive.snapshot.kernels}, {}, defaultdict(dict)
     won = [winner.problem for winner in archive.snapshot.winners]
-    for history in (each for each in archive.histories if each.problem in won):
-        spec, trials = specs[history.problem.kernel], [each.trial for each in history.trials if not each.finals]
+    for history in sorted(archive.histories, key=lambda each: each.problem.device.name):
+        spec, device = specs[history.problem.kernel], history.problem.device
+        trials, shape = [each.trial for each in history.trials if not each.finals], spec.shape(history.problem.shape)
         passed = {canonical(trial.config): trial for trial in trials if trial.time_us}
-        shape = spec.shape(history.problem.shape)
-        if spec.name not in ceilings.SHAPES and canonical(spaces.space_of(spec.name).default(shape)) in passed:
-            times = {text: trial.time_us for text, trial in passed.items()}
-            sizes = {text: trial.shared_memory for text, trial in passed.items()}
-            found[spec, history.problem.device].append(Example(shape, times, sizes))
-    trials = {key: sum(len(each.times) for each in examples) for key, examples in found.items()}
-    chosen = {(key[0].name, key[1].arch): key for key in sorted(found, key=lambda key: (trials[key], key[1].name))}
-    return {key: found[key] for _, key in sorted(chosen.items())}
+        if spec.name in ceilings.SHAPES or history.problem not in won:
+            continue
+        by_shape, text = found[spec, devices.setdefault(device.arch, device)], canonical(shape)
+        has_most = text not in by_shape or len(passed) > len(by_shape[text].times)
+        if has_most and canonical(spaces.space_of(spec.name).default(shape)) in passed:
+            times = {config: trial.time_us for config, trial in passed.items()}
+            by_shape[text] = Example(shape, times, {config: trial.shared_memory for config, trial in passed.items()})
+    return {key: [*found[key].values()] for key in sorted(found, key=lambda key: (key[0].name, key[1].arch))}
 
 
 def fit(kernel: str, device: Device, examples: Sequence[Example]) -> list[Rule]:

@@ -32,8 +32,8 @@ class Work(NamedTuple):
         """What a launch's time depends on, where `resident` programs share a multiprocessor."""
         share = self.tiles / multiprocessors
         in_a_row = max(self.most_steps, math.ceil(share / resident) * self.steps)
-        steps, tiles = share * self.steps, max(share, 1)
-        return 1, steps, in_a_row, tiles, steps * self.slow_share, tiles * self.blocks
+        steps = share * self.steps
+        return 1, steps, in_a_row, math.ceil(share), steps * self.slow_share, max(share, 1) * self.blocks
 
 
 class Model(NamedTuple):
