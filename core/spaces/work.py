@@ -9,6 +9,8 @@ from tiletune.core.values import Config, Shape
 
 # TMA addresses only rows of whole 16-byte pieces, and the trials say nothing of the loads that replace it.
 _TMA_MULTIPLE = 8
+# Triton knows of a stride only whether this divides it, and otherwise loads one value at a time.
+_VECTOR_MULTIPLE = 16
 # Such sequences gain from lower tiles than were timed on enough shapes.
 _SHORT = 128
 _LAYOUT_DENSITY = 0.25
@@ -27,13 +29,16 @@ class Work(NamedTuple):
     """Of the steps, those that read short pieces of rows, or that need a mask."""
     blocks: float = 0.0
     """For each tile of a kernel that skips absent blocks, the steps that a full layout would take for those present."""
+    unaligned_share: float = 0.0
+    """Of a step's dense operands, the part that is loaded one value at a time."""
 
     def terms(self, multiprocessors: int, resident: int) -> tuple[float, ...]:
         """What a launch's time depends on, where `resident` programs share a multiprocessor."""
         share = self.tiles / multiprocessors
         in_a_row = max(self.most_steps, math.ceil(share / resident) * self.steps)
         steps = share * self.steps
-        return 1, steps, in_a_row, math.ceil(share), steps * self.slow_share, max(share, 1) * self.blocks
+        extras = steps * self.slow_share, max(share, 1) * self.blocks, max(steps, in_a_row) * self.unaligned_share
+        return 1, steps, in_a_row, math.ceil(share), *extras
 
 
 class Model(NamedTuple):
@@ -62,15 +67,19 @@ def _product(config: Config, shape: Shape) -> Work:
 
 
 def _sparse_result(config: Config, shape: Shape) -> Work:
-    rows, columns, gathers_short = shape["m"], shape["n"], not shape["trans_b"]
+    rows, columns, rows_short, gathers_short = shape["m"], shape["n"], shape["trans_a"], not shape["trans_b"]
     if shape["trans_c"] != ("BY_COLUMNS" in config):
-        rows, columns, gathers_short = columns, rows, shape["trans_a"]
+        rows, columns, rows_short, gathers_short = columns, rows, gathers_short, rows_short
     block, height, width = shape["block"], config["TILE_M"], config["TILE_N"]
     filled, steps = _filled(shape, height / block), ceil_div(shape["k"], config["TILE_K"])
     # A band's last tile is half empty on average, and less so if it may be halved.
     spare = (1 - block / width) * (0.3 if config["HALVE"] or "SPECIALISE" in config else 0.5)
     per_band = max(columns * filled / width + spare, 1 - (1 - filled) ** (columns / block))
-    return Work(shape["batch"] * ceil_div(rows, height) * per_band, height * width, steps, steps, gathers_short)
+    gathers_by_tma = config["TMA"] and (width == block or "SPECIALISE" in config)
+    along_k = height * (not (rows_short or config["TMA"])) + width * (not (gathers_short or gathers_by_tma))
+    unaligned = along_k / (height + width) if shape["k"] % _VECTOR_MULTIPLE else 0
+    tiles = shape["batch"] * ceil_div(rows, height) * per_band
+    return Work(tiles, height * width, steps, steps, gathers_short, unaligned_share=unaligned)
 
 
 def _dense_result(config: Config, shape: Shape) -> Work:
@@ -88,11 +97,13 @@ def _dense_result(config: Config, shape: Shape) -> Work:
     else:
         fullest = 1
     tiles, steps = shape["batch"] * ceil_div(rows, height) * ceil_div(columns, width), shape["k"] / step
-    return Work(tiles, height * width, steps * filled, steps * min(fullest, 1), reads_short, blocks)
+    unaligned = bool(columns % _VECTOR_MULTIPLE) and not (reads_short or config.get("TMA") or "SPECIALISE" in config)
+    return Work(tiles, height * width, steps * filled, steps * min(fullest, 1), reads_short, blocks, unaligned)
 
 
 def _attention(config: Config, shape: Shape) -> Work | None:
-    if shape["seqlen"] <= _SHORT:
+    # The terms do not see the order of tiles, so a schedule for ragged batches could win on equal ones by chance.
+    if shape["seqlen"] <= _SHORT or (config["schedule"].startswith("varlen") and shape["lengths"] == "equal"):
         return None
     height, width, density = config["TILE_M"], config["TILE_N"], _LAYOUT_DENSITY if shape["block"] else 1
     height = height // 2 * config.get("STRIPS", 2)
