@@ -5,6 +5,7 @@ A rule estimates one config's time from the work that it makes of a shape. The f
 
 import functools
 import json
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ class Rule(NamedTuple):
 
 class Estimates(NamedTuple):
     times: Mapping[str, float]
-    """Microseconds by a config's canonical text. For one that cannot use TMA on the shape, as if it could."""
+    """Microseconds by a config's canonical text. Infinite for one that cannot use TMA on the shape."""
     default: Config | None
 
 
@@ -71,6 +72,8 @@ def apply(rules: Iterable[Rule], kernel: str, shape: Shape, multiprocessors: int
             times[text] = sum((weight * term) ** POWER for weight, term in costs) ** (1 / POWER)
             if model.runs_as_timed(config, shape):
                 usable[text] = config
+            else:
+                times[text] = math.inf
     return Estimates(times, usable[min(usable, key=times.__getitem__)] if usable else None)
 
 

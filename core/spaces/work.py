@@ -58,8 +58,19 @@ def _product_kind(shape: Shape) -> str:
     return f"{'sdd' if shape['mode'] == 'sdd' else 'dsd and dds'}, block {shape['block']}"
 
 
+def _uses_tma(config: Config) -> bool:
+    return bool(config.get("TMA")) or "SPECIALISE" in config
+
+
 def _can_address(config: Config, shape: Shape) -> bool:
-    return not (config.get("TMA") or "SPECIALISE" in config) or not any(shape[name] % _TMA_MULTIPLE for name in "mnk")
+    """Only the size that no layout covers can be odd, and it matters only along a tensor's rows."""
+    first, second, result = shape["trans_a"], shape["trans_b"], shape["trans_c"]
+    size, is_along_rows = {
+        "sdd": ("k", not first or second),
+        "dsd": ("n", not (second and result)),
+        "dds": ("m", first or result),
+    }[shape["mode"]]
+    return not (_uses_tma(config) and is_along_rows and shape[size] % _TMA_MULTIPLE)
 
 
 def _product(config: Config, shape: Shape) -> Work:
@@ -97,7 +108,7 @@ def _dense_result(config: Config, shape: Shape) -> Work:
     else:
         fullest = 1
     tiles, steps = shape["batch"] * ceil_div(rows, height) * ceil_div(columns, width), shape["k"] / step
-    unaligned = bool(columns % _VECTOR_MULTIPLE) and not (reads_short or config.get("TMA") or "SPECIALISE" in config)
+    unaligned = bool(columns % _VECTOR_MULTIPLE) and not (reads_short or _uses_tma(config))
     return Work(tiles, height * width, steps * filled, steps * min(fullest, 1), reads_short, blocks, unaligned)
 
 

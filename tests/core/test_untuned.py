@@ -1,6 +1,7 @@
 """What a built-in kernel launches where it has no winner."""
 
 import dataclasses
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -73,6 +74,35 @@ def test_the_rules_choose_by_size_and_never_choose_tma_for_rows_that_it_cannot_a
     assert not ragged.config.get("TMA") and "SPECIALISE" not in ragged.config
 
 
+@pytest.mark.parametrize(
+    ("axes", "can_address"),
+    [
+        ({"mode": "dds", "m": 32767}, True),
+        ({"mode": "dds", "m": 32767, "trans_c": True}, False),
+        ({"mode": "dsd", "n": 32767, "trans_b": True}, False),
+        ({"mode": "sdd", "k": 32767, "trans_a": True}, True),
+        ({"mode": "sdd", "k": 32767}, False),
+    ],
+)
+def test_an_odd_size_rules_out_tma_only_along_rows(axes, can_address):
+    config = offered(block=64, **axes)[0].config
+    assert bool(config.get("TMA") or "SPECIALISE" in config) == can_address
+
+
+def test_the_rules_expect_plain_loads_to_be_slow_where_16_does_not_divide_the_rows():
+    def estimates(n):
+        return fitted.estimates("blocksparse", SPECS["blocksparse"].shape(PRODUCT | {"n": n}), H200).times
+
+    aligned, unaligned = estimates(256), estimates(248)
+    slower = [json.loads(config) for config, time in aligned.items() if unaligned[config] > 1.2 * time]
+    assert slower and not any(config.get("TMA") or "SPECIALISE" in config for config in slower)
+
+
+def winners_of_cubes():
+    on_h200 = (winner for winner in snapshots.shipped().winners if winner.problem.device.name == H200.name)
+    return [winner for winner in on_h200 if all(winner.problem.shape.get(size) == 4096 for size in "mnk")]
+
+
 def lookups(index, **axes):
     """A dsd product whose nearest shipped winner, that of 4096³, has the largest tiles."""
     axes = PRODUCT | {"block": 64, "m": 4096, "n": 4096, "k": 4096, "density": 0.25, "dtype": "bfloat16"} | axes
@@ -81,17 +111,18 @@ def lookups(index, **axes):
 
 @pytest.mark.shipped
 def test_a_shipped_winner_of_another_bucket_yields_to_a_clearly_faster_fitted_default(monkeypatch):
-    shipped = snapshots.shipped().winners
+    shipped = winners_of_cubes()
     index, own = (WinnerIndex(SPECS.values(), [dataclasses.replace(w, shipped=s) for w in shipped]) for s in (1, 0))
-    assert lookups(index, m=8192)[0].match == "nearest_shape"
+    assert lookups(index, mode="dds", m=8192)[0].match == "nearest_shape"
     (answer, axes), borrowed = (lookups(index, m=1024, n=1024), lookups(own, m=1024, n=1024)[0])
     assert (answer.fitted, borrowed.match, borrowed.config != answer.config) == (True, "nearest_shape", True)
-    assert Client().best("blocksparse", device=H200.name, **axes) == answer
+    axes |= {"n": 1028}  # Here the other shipped winners yield too.
+    assert (fresh := Client().best("blocksparse", device=H200.name, **axes)).fitted
 
     monkeypatch.setenv("TILETUNE_ON_MISS", "error")
     kernel = find_kernel("blocksparse")
     shape = kernel.spec.shape(axes)
-    assert next(resolver.Resolver().candidates(kernel, shape, H200)).answer == answer
+    assert next(resolver.Resolver().candidates(kernel, shape, H200)).answer == fresh
 
     failed = Problem(kernel.name, shape | {"block": 128}, H200, kernel.build)
     index.add(Fault(failed, answer.config, Status.WRONG, ""))
@@ -111,7 +142,7 @@ def test_a_shipped_winner_yields_on_rows_that_tma_cannot_address_too():
     [({"dtype": "float16"}, H200, "other_dtype"), ({"m": 1024, "n": 2048}, H100, "similar_device")],
 )
 def test_your_own_winner_is_lent_unless_an_outpaced_one_was_nearer(change, device, match):
-    shipped = snapshots.shipped().winners
+    shipped = winners_of_cubes()
     axes = SPECS["blocksparse"].shape(lookups(index := WinnerIndex(SPECS.values(), shipped))[1])
     (twin,) = (each for each in shipped if each.problem.shape == axes)
     problem = dataclasses.replace(twin.problem, shape=axes | change, device=device)
