@@ -1,5 +1,6 @@
 """Compiles served configs ahead of time, by launching each once on inputs of its own."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,7 +60,7 @@ def _shapes(kernel: Kernel, given: Mapping[str, Sequence[Any]]) -> list[Shape]:
     spec, wanted = kernel.spec, [given]
     if any(axis.name not in given and axis.default is None for axis in spec.axes):
         wanted = [
-            {axis.name: _bucket_of(axis, shape[axis.name]) for axis in spec.axes} | dict(given)
+            {axis.name: _taken_near(kernel, shape, axis) for axis in spec.axes} | dict(given)
             for shape in _tuned_like(kernel, given)
         ]
     shapes, mismatch = [], None
@@ -101,6 +102,15 @@ def _one_per_binary(axis: Axis, values: Iterable[Any]) -> list[Any]:
         kinds.setdefault((axis.bucket(value), value == 1, min(value & -value, _ALIGNMENT)), value)
         kinds[axis.bucket(value), "roundest"] = value
     return sorted(set(kinds.values()))
+
+
+def _taken_near(kernel: Kernel, shape: Shape, axis: Axis) -> list[Any]:
+    """Sizes that the kernel refuses are left out before the axes combine, or they would count towards the limit."""
+    taken = [shape[axis.name]]
+    for value in _bucket_of(axis, shape[axis.name]):
+        with contextlib.suppress(BadInput):
+            taken.append(kernel.parse_shape({**shape, axis.name: value})[axis.name])
+    return sorted(set(taken))
 
 
 def _bucket_of(axis: Axis, value: Any) -> list[Any]:

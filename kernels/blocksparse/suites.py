@@ -8,6 +8,8 @@ from typing import Any
 from tiletune.core.grids import Grid
 from tiletune.kernels.blocksparse.plan import BLOCKS, MODES
 
+# Common densities (5%, 10%, 25%, 50%) lie mid-bucket, so that random layouts around one of them share a winner.
+DENSITY_EDGES = (0.01, 0.03, 0.07, 0.15, 0.35, 0.7, 1.0)
 # A layout's rows, the dimension that it does not cover, and its other side.
 _VARIED_SIZES = [
     *[(1024, 1024, 1024), (2048, 2048, 2048), (512, 4096, 512), (1024, 256, 16384)],
@@ -69,7 +71,9 @@ def _irregular() -> list[Grid]:
         one, two = (128 * round(2 ** (2.8 + (3.6 if batch == 1 else 1.7) * draw())) for _ in range(2))
         free = 8 * round(2 ** (3.5 + (5.5 if batch == 1 else 2) * draw()))
         m, n, k = {"sdd": (one, two, free), "dsd": (one, free, two), "dds": (free, one, two)}[mode]
-        shared = _cubes(m, [block], [round(0.05 * 12 ** draw(), 2)], mode=[mode], batch=[batch], n=[n], k=[k])
+        if (density := round(0.05 * 12 ** draw(), 2)) in DENSITY_EDGES:
+            density = round(density - 0.001, 3)  # Else a whole number of blocks could lie in the next bucket.
+        shared = _cubes(m, [block], [density], mode=[mode], batch=[batch], n=[n], k=[k])
         grids.append({**shared, "trans_a": [draw() < 0.3], "trans_b": [draw() < 0.3]})
     return grids
 

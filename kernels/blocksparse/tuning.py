@@ -14,13 +14,11 @@ from tiletune.kernels.blocksparse.launcher import launch_product
 from tiletune.kernels.blocksparse.layouts import PATTERNS, make_layout
 from tiletune.kernels.blocksparse.plan import BLOCKS, MODES, Plan, make_plan
 from tiletune.kernels.blocksparse.reference import product_fp64
-from tiletune.kernels.blocksparse.suites import SUITES
+from tiletune.kernels.blocksparse.suites import DENSITY_EDGES, SUITES
 from tiletune.kernels.shared.arguments import DTYPE_AXIS, DTYPES, ROUNDING
 
 # The axes that each mode's layout covers, and the option that transposes the sparse tensor.
 _SPARSE = {"sdd": ("m", "n", "trans_c"), "dsd": ("m", "k", "trans_a"), "dds": ("k", "n", "trans_b")}
-# Common densities (5%, 10%, 25%, 50%) lie mid-bucket, so that random layouts around one of them share a winner.
-_DENSITY_EDGES = (0.01, 0.03, 0.07, 0.15, 0.35, 0.7, 1.0)
 
 
 def _make_inputs(shape: Shape, device: torch.device) -> tuple[Plan, torch.Tensor, torch.Tensor, bool]:
@@ -67,7 +65,7 @@ BLOCKSPARSE = register(
             Axis("mode", "text", choices=MODES),
             Axis("block", choices=BLOCKS),
             *(Axis(name, ranged=True, bucketed=True) for name in "mnk"),
-            Axis("density", "float", ranged=True, bucketed=True, edges=_DENSITY_EDGES, maximum=1),
+            Axis("density", "float", ranged=True, bucketed=True, edges=DENSITY_EDGES, maximum=1),
             DTYPE_AXIS,
             Axis("batch", ranged=True, bucketed=True, default=1),
             *(Axis(name, "bool", default=False) for name in ("trans_a", "trans_b", "trans_c", "tf32")),

@@ -12,7 +12,7 @@ from tiletune.client import registry
 
 BUILD_AND_CHECK = {
     "attention": ("e6c51bc3abad3bda", "2c9b65e9bc6f6b2e"),
-    "blocksparse": ("50e902dca6413de6", "990e07aa8ba22f80"),
+    "blocksparse": ("50e902dca6413de6", "8470d167c5cd24c0"),
     "ceiling_copy": ("04413620be210662", "2996a60944fbf650"),
     "ceiling_matmul": ("a9591c7095bd7974", "7e21397b4b20e99b"),
     "moe": ("1dd56b2e327c3291", "7a670bceeced7195"),
