@@ -64,6 +64,13 @@ def test_a_fresh_install_serves_them_with_no_service():
         assert Client().best(tuned.kernel, device=tuned.device.name, **tuned.shape).config == winner.config
 
 
+@pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
+@pytest.mark.parametrize("name", ["attention", "blocksparse", "moe", "routing", "swiglu"])
+def test_both_cards_have_their_own_winners_for_the_starter_suites(card, name):
+    shapes = suite_shapes(find_kernel(name), "starter")
+    assert {Client().best(name, device=card, **shape).match for shape in shapes} == {"exact"}
+
+
 def shapes_around(winner):
     """Its own, and with each ranged size in turn from a quarter to four times its value."""
     tuned, spec = winner.problem, SPECS[winner.problem.kernel]
